@@ -28,7 +28,7 @@ _KIND_OF = {"charge": "key", "ship": "lookup", "mail": "neither"}
 # Workers are forked from a parent that has done their imports, so a new one is ready at once.
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["benchmarks.shop", "onceward.app", "onceward.runs.worker", "onceward.runs.polling"]
+    ["benchmarks.shop", "onceward.app", "onceward.workers.worker", "onceward.workers.polling"]
 )
 
 

@@ -20,7 +20,7 @@ from click.testing import CliRunner
 
 import onceward
 from onceward.cli import main as command
-from onceward.graphs import Graphs
+from onceward.graphs.registry import Graphs
 from tests.dead_letters.receivers import Receivers
 
 SHOP = Path(__file__).parents[1] / "tests/dead_letters/shop.py"

@@ -29,9 +29,9 @@ from langgraph.types import interrupt
 
 import onceward
 from benchmarks.tables import size, table
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Backend, Clock, Put, Span
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.settings import Settings
+from onceward.storage.ports import Backend, Clock, KeyRange, Put
 
 _BROKEN = "WIDTH_BROKEN"
 _CONFIG = {"recursion_limit": 100_000}
@@ -120,7 +120,7 @@ def clone(store, part, copies):
             )
             db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # or the log stays as large as the store
         return
-    rows = store.read([Span.under(part)])
+    rows = store.read([KeyRange.under(part)])
     for first in range(0, copies, 20):
         numbers = range(first, min(first + 20, copies))
         store.commit([Put(row._replace(part=f"{part}{n:07d}")) for n in numbers for row in rows])
@@ -218,7 +218,7 @@ def calls(app, shape, folder):
 
 
 def saver(title, checkpointer, store, shape, threads):
-    from onceward.checkpoints.saver.rows import thread_part
+    from onceward.saver.rows import thread_part
 
     def on(thread):
         return {**_CONFIG, "configurable": {"thread_id": thread}}
@@ -242,8 +242,8 @@ def saver(title, checkpointer, store, shape, threads):
 
 def savers(shape, folder):
     from benchmarks.peers.on_google import Database
-    from onceward.checkpoints.saver import StoreSaver
     from onceward.emulators import servers
+    from onceward.saver import StoreSaver
 
     store = SqliteStore(folder / "saver.db")
     yield from saver("The saver on SQLite", StoreSaver(store), store, shape, shape.runs)

@@ -70,7 +70,7 @@ def install(venv: str) -> None:
 
 def test(venv: str, *arguments: str) -> None:
     from onceward.errors import OncewardError
-    from onceward.graphs import Graphs
+    from onceward.graphs.registry import Graphs
 
     graphs = Graphs.from_file()
     for name in graphs:

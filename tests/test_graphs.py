@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from onceward.errors import NotFound, OncewardError, Refused
-from onceward.graphs import Graphs
+from onceward.graphs.registry import Graphs
 from tests.support import projects
 
 project = projects.project
@@ -96,7 +96,7 @@ def test_names_are_the_same_from_any_directory(project):
     graphs = Graphs.from_file()
     assert [module_of(graphs[name]) for name in "ba"] == ["b__graph", "a__graph"]
     script = (
-        "from onceward.graphs import Graphs; graphs = Graphs.from_file();"
+        "from onceward.graphs.registry import Graphs; graphs = Graphs.from_file();"
         "name = graphs.add('graph.py:graph');"
         "print(name, graphs[name].invoke({'module': ''})['module'])"
     )

@@ -22,12 +22,12 @@ from onceward import App
 from onceward.backends.google.spanner import SpannerStore
 from onceward.backends.google.spanner_schema import CELLS, RECORDS
 from onceward.backends.google.tasks import tasks_client
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Backend, Insert, Span, Wake
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.emulators import servers
 from onceward.emulators.stack import PROJECT
 from onceward.runs.model import thread_part
 from onceward.settings import Settings
+from onceward.storage.ports import Backend, Insert, KeyRange, Wake
 
 _LOCATION = f"projects/{PROJECT}/locations/local"
 
@@ -164,7 +164,7 @@ class Takeover(Player):
         while (head := self.first.thread(thread_id).head).due() > time.time() - 0.02:
             time.sleep(0.05)
         # Copied in one commit, as 1,000 commits would slow the emulator's reads, whatever the runtime.
-        rows = self.first.backend.store.read([Span.under(thread_part(thread_id))])
+        rows = self.first.backend.store.read([KeyRange.under(thread_part(thread_id))])
         self.direct.commit([Insert(row) for row in rows])
         time.sleep(0.05)
         began, cpu = time.perf_counter(), time.process_time()

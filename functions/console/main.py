@@ -1,5 +1,5 @@
 """The console. Answers only requests that Identity-Aware Proxy has signed."""
 
-from onceward.serving.console import console
+from onceward.cloud_run.console import console
 
 __all__ = ["console"]

@@ -1,5 +1,5 @@
 """Records dead letters and tells people. Takes a push from the topic `agent-dead-letters`."""
 
-from onceward.serving.dead_letter import dead_letter
+from onceward.cloud_run.dead_letter import dead_letter
 
 __all__ = ["dead_letter"]

@@ -1,5 +1,5 @@
 """Runs one step. Takes a Pub/Sub push, a CloudEvent or a task."""
 
-from onceward.serving.step import step
+from onceward.cloud_run.step import step
 
 __all__ = ["step"]

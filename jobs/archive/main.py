@@ -3,8 +3,8 @@
 import os
 
 from onceward.app import App
+from onceward.cloud_run.jobs import job, log
 from onceward.errors import OncewardError
-from onceward.serving.jobs import job, log
 
 
 @job("archive")

@@ -5,32 +5,34 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from onceward.app import App as App
-    from onceward.checkpoints.spanner_saver import SpannerSaver as SpannerSaver
-    from onceward.effects.declare import effect as effect
-    from onceward.effects.declare import idempotency_key as idempotency_key
+    from onceward.effects.decorator import effect as effect
+    from onceward.effects.decorator import idempotency_key as idempotency_key
     from onceward.errors import NotApplied as NotApplied
     from onceward.errors import OncewardError as OncewardError
     from onceward.heal import Unhealed as Unhealed
     from onceward.heal import Unit as Unit
     from onceward.heal import healing as healing
-    from onceward.runs.view import Run as Run
-    from onceward.waiting import interrupt as interrupt
-    from onceward.waiting import sleep as sleep
+    from onceward.runs.views import Run as Run
+    from onceward.saver.spanner import SpannerSaver as SpannerSaver
+    from onceward.state.codec import reading_for as reading_for
+    from onceward.stepping.waits import interrupt as interrupt
+    from onceward.stepping.waits import sleep as sleep
 
 # Loaded on first use, so that `onceward --help` and a cold start pay only for what they need.
 _HOMES = {
     "App": "app",
     "NotApplied": "errors",
     "OncewardError": "errors",
-    "Run": "runs.view",
-    "SpannerSaver": "checkpoints.spanner_saver",
+    "Run": "runs.views",
+    "SpannerSaver": "saver.spanner",
     "Unhealed": "heal",
     "Unit": "heal",
-    "effect": "effects.declare",
+    "effect": "effects.decorator",
     "healing": "heal",
-    "idempotency_key": "effects.declare",
-    "interrupt": "waiting",
-    "sleep": "waiting",
+    "idempotency_key": "effects.decorator",
+    "interrupt": "stepping.waits",
+    "reading_for": "state.codec",
+    "sleep": "stepping.waits",
 }
 __all__ = sorted(_HOMES)
 

@@ -9,26 +9,26 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from onceward import telemetry
 from onceward.backends.connect import connect
-from onceward.backends.ports import Backend, Wake
 from onceward.dead_letters.topic import in_process
-from onceward.effects.records import read_effects
+from onceward.effects.model import read_effects
 from onceward.errors import NotFound, Refused
-from onceward.graphs import Graphs
-from onceward.runs import control, view, waking
+from onceward.graphs.registry import Graphs
+from onceward.runs import commands, views, wakeups
 from onceward.runs.model import RunRecord
 from onceward.runs.submit import Archived, Submission, checked_id, submit
 from onceward.runs.thread import Change, Thread
-from onceward.runs.view import EffectView, Run, RunSummary
+from onceward.runs.views import EffectView, Run, RunSummary
 from onceward.settings import Settings
+from onceward.storage.ports import Backend, Wake
 
 if TYPE_CHECKING:
     from langgraph.types import StateSnapshot
 
-    from onceward.archive.job import Outcome
+    from onceward.archive.job import ArchiveCounts
     from onceward.archive.table import Table
     from onceward.dead_letters.operations import DeadLetters
-    from onceward.runs.polling import Poller
-    from onceward.runs.worker import Worker
+    from onceward.workers.polling import Poller
+    from onceward.workers.worker import Worker
 
 _SWEEP_GRACE_SECONDS = 30  # what is less overdue than this is most likely still on its way
 
@@ -67,7 +67,7 @@ class App:
         if_busy: Literal["queue", "reject"] = "queue",
     ) -> Run:
         """Store a run for workers to pick up. The same `request_id` again is the same run."""
-        self.worker.program(graph)  # refuses a graph that is unknown, or that cannot be made durable
+        self.worker.prepared(graph)  # refuses a graph that is unknown, or that cannot be made durable
         submission = Submission.of(
             graph,
             input,
@@ -84,13 +84,13 @@ class App:
             self.restore(thread.id)
             thread.load()
         if number == thread.head.run.number:
-            waking.announce(thread)
+            wakeups.announce(thread)
         return self._view(thread, number)
 
     def get(self, thread_id: str, run_id: str | None = None) -> Run:
         """The thread's latest run, or the one named."""
         thread = self.thread(thread_id)
-        return self._view(thread, view.find(thread, run_id).number if run_id else thread.head.last)
+        return self._view(thread, views.find(thread, run_id).number if run_id else thread.head.last)
 
     def wait(self, thread_id: str, timeout: float | None = None, *, run_id: str | None = None) -> Run:
         """Block until the run is no longer running. Raises `TimeoutError` if it still is."""
@@ -111,7 +111,7 @@ class App:
         after: RunSummary | None = None,
     ) -> list[RunSummary]:
         """Newest first. For the next page, pass the last one as `after`."""
-        return view.summaries(self.backend.store, status, graph, limit, after.position if after else None)
+        return views.summaries(self.backend.store, status, graph, limit, after.position if after else None)
 
     def effects(self, thread_id: str, run_id: str | None = None) -> list[EffectView]:
         """The effects of the run whose turn it is, or of the one named, in the order called."""
@@ -124,20 +124,20 @@ class App:
         """Answer interrupts by id, or with no answers go past a static breakpoint."""
         if not isinstance(answers or {}, Mapping):
             raise Refused("answers must map interrupt ids to values")
-        return self.steer(thread_id, None, lambda change, number: control.resume(change, answers))
+        return self.steer(thread_id, None, lambda change, number: commands.resume(change, answers))
 
     def retry(self, thread_id: str) -> Run:
         """Give a dead run a new set of attempts. Its effects keep their keys and results."""
-        return self.steer(thread_id, None, lambda change, number: control.retry(change))
+        return self.steer(thread_id, None, lambda change, number: commands.retry(change))
 
     def cancel(self, thread_id: str, run_id: str | None = None) -> Run:
         """End the run whose turn it is, or the one named. Runs queued behind it go on."""
-        return self.steer(thread_id, run_id, control.cancel)
+        return self.steer(thread_id, run_id, commands.cancel)
 
     def settle(
         self,
         thread_id: str,
-        verdict: control.Verdict,
+        verdict: commands.Verdict,
         *,
         result: Any = None,
         effect_id: str | None = None,
@@ -153,33 +153,34 @@ class App:
         return self.steer(
             thread_id,
             run_id,
-            lambda change, number: control.settle(change, number, effect_id, verdict, result),
+            lambda change, number: commands.settle(change, number, effect_id, verdict, result),
         )
 
     def roll_back(self, thread_id: str, run_id: str | None = None) -> Run:
         """Have workers run the undos of the run's effects, last first. It then ends as cancelled."""
-        return self.steer(thread_id, run_id, control.roll_back)
+        return self.steer(thread_id, run_id, commands.roll_back)
 
     def get_state(self, thread_id: str, checkpoint_id: str | None = None) -> "StateSnapshot":
         from onceward.runs import editing
-        from onceward.stepping.history import snapshot
+        from onceward.stepping.history import state_snapshot
 
         thread = self.thread(thread_id)
         run = thread.head.run
-        program, image = self.worker.program(run.graph), editing.image_at(thread, checkpoint_id)
-        return snapshot(program, thread.id, image, () if checkpoint_id else run.questions)
+        prepared, snapshot = self.worker.prepared(run.graph), editing.snapshot_at(thread, checkpoint_id)
+        return state_snapshot(prepared, thread.id, snapshot, () if checkpoint_id else run.questions)
 
     def get_state_history(self, thread_id: str, limit: int | None = None) -> "list[StateSnapshot]":
         """Newest first."""
         from collections import deque
 
         from onceward.runs import editing
-        from onceward.stepping.history import snapshot
+        from onceward.stepping.history import state_snapshot
 
         thread = self.thread(thread_id)
-        program = self.worker.program(thread.head.run.graph)
+        prepared = self.worker.prepared(thread.head.run.graph)
         return [
-            snapshot(program, thread.id, image) for image in reversed(deque(editing.images(thread), limit))
+            state_snapshot(prepared, thread.id, snapshot)
+            for snapshot in reversed(deque(editing.snapshots(thread), limit))
         ]
 
     def update_state(
@@ -190,7 +191,7 @@ class App:
 
         def update(change: Change, number: int) -> None:
             editing.update_state(
-                change, self.worker.program(change.run.graph), values, as_node, checkpoint_id
+                change, self.worker.prepared(change.run.graph), values, as_node, checkpoint_id
             )
 
         return self.steer(thread_id, None, update)
@@ -209,7 +210,7 @@ class App:
 
     def start(self, graph: str, input: Any, **options: Any) -> Run:
         """`submit`, and run the first step in this call."""
-        self.worker.program(graph)
+        self.worker.prepared(graph)
         submission = Submission.of(graph, input, **options)
         return self._view(*self._unarchived(submission, lambda: self.worker.start(submission)))
 
@@ -218,10 +219,10 @@ class App:
         if self._worker:
             self._worker.hand_over()
 
-    def sweep(self, grace: float = _SWEEP_GRACE_SECONDS) -> waking.Swept:
+    def sweep(self, grace: float = _SWEEP_GRACE_SECONDS) -> wakeups.Swept:
         """Wake overdue runs, and publish the events that were not confirmed."""
         try:
-            swept = waking.sweep(self.backend, grace)
+            swept = wakeups.sweep(self.backend, grace)
         finally:  # alerts must go out even while the queue is down
             self.dead_letters.sweep()
         telemetry.gauge("onceward_job_last_success_seconds", self.backend.clock.now(), job="sweep")
@@ -229,7 +230,7 @@ class App:
 
     def archive(
         self, older_than: float | None = None, *, dry_run: bool = False, task: int = 0, tasks: int = 1
-    ) -> "Outcome":
+    ) -> "ArchiveCounts":
         """Archive what ended more than `older_than` days ago. `tasks` callers can share the work."""
         from onceward.archive.job import Job
         from onceward.archive.table import required
@@ -239,13 +240,13 @@ class App:
 
     def restore(self, thread_id: str) -> bool:
         """Bring back all of the thread's history. Returns whether any was archived."""
-        from onceward.archive.restoring import restore
+        from onceward.archive.restore import restore
 
         return restore(self.backend, self._archive, checked_id(thread_id, "thread_id"))
 
     def delete(self, thread_id: str) -> None:
         """Erase a finished thread from every store. Its requests and business keys still cannot repeat."""
-        from onceward.archive.erasing import delete
+        from onceward.archive.erase import delete
 
         delete(self.backend, self._archive, checked_id(thread_id, "thread_id"), self._erase_dead_letters)
 
@@ -275,7 +276,7 @@ class App:
     def worker(self) -> "Worker":
         """Made on first use, because it imports LangGraph and reading runs does not need that."""
         if self._worker is None:
-            from onceward.runs.worker import Worker
+            from onceward.workers.worker import Worker
 
             with self._lock:
                 self._worker = self._worker or Worker(self.backend, self.settings, self.graphs)
@@ -283,7 +284,7 @@ class App:
 
     @cached_property
     def _poller(self) -> "Poller":
-        from onceward.runs.polling import Poller
+        from onceward.workers.polling import Poller
 
         return Poller(self.worker, lambda: self.sweep(self.settings.lease_seconds))
 
@@ -303,8 +304,8 @@ class App:
         try:
             return add()
         except Archived:
-            from onceward.archive.erasing import delete
-            from onceward.archive.restoring import Deleting
+            from onceward.archive.erase import delete
+            from onceward.archive.restore import Deleting
 
             thread_id = str(submission.thread_id)
             try:
@@ -315,7 +316,7 @@ class App:
 
     @staticmethod
     def _run(thread: Thread, run_id: str | None) -> RunRecord:
-        return view.find(thread, run_id) if run_id else thread.head.run
+        return views.find(thread, run_id) if run_id else thread.head.run
 
     def steer(self, thread_id: str, run_id: str | None, edit: Callable[[Change, int], None]) -> Run:
         """Apply one of the edits in `runs.control` to a run, atomically, and wake the thread."""
@@ -328,7 +329,7 @@ class App:
             edit(change, number)
 
         thread.change(guarded)
-        waking.announce(thread)
+        wakeups.announce(thread)
         return self._view(thread, number)
 
     def _view(self, thread: Thread, number: int) -> Run:
@@ -338,4 +339,4 @@ class App:
             run = thread.run(number)
         if run is None:
             raise NotFound(f"run {number} of thread {thread.id!r} is archived")
-        return view.view(thread, run, self.prepare)
+        return views.view(thread, run, self.prepare)

@@ -1,6 +1,6 @@
 import pytest
 
-from onceward.backends.local.sqlite import SqliteStore
+from onceward.backends.sqlite.store import SqliteStore
 from tests.archive.shop import Shop
 from tests.support.bigquery import bigquery_dataset, bigquery_server  # noqa: F401
 

@@ -13,8 +13,8 @@ import onceward
 from onceward.archive.ledger import LEDGER
 from onceward.archive.settings import ArchiveSettings
 from onceward.backends.google.bigquery import lazy_client
-from onceward.backends.ports import Span
 from onceward.runs.model import HEAD
+from onceward.storage.ports import KeyRange
 from tests.support.world import Killed, World
 
 DAY = 86_400
@@ -68,7 +68,7 @@ class Shop(World):
 
     def rows(self, thread_id):
         """All but the head and the ledger."""
-        rows = self.store.read([Span.under(f"t/{thread_id}")])
+        rows = self.store.read([KeyRange.under(f"t/{thread_id}")])
         return [row for row in rows if row.key not in (HEAD, LEDGER)]
 
     def query(self, sql):

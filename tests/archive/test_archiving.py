@@ -11,12 +11,12 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
 from onceward import App, telemetry
-from onceward.archive import copying, job, pieces
+from onceward.archive import chunks, export, job
 from onceward.archive.ledger import rows_in
-from onceward.backends.ports import Backend, Put, Row, Span, Unavailable
 from onceward.errors import NotFound, Refused
 from onceward.runs.submit import Archived
 from onceward.settings import Settings
+from onceward.storage.ports import Backend, KeyRange, Put, Row, Unavailable
 from tests.archive.shop import DAY, charges
 
 AWKWARD = "nul \0, half a pair \ud83d, é, 'quoted'"
@@ -35,7 +35,7 @@ def test_a_restored_thread_equals_the_original_and_goes_on(either):
     either.age()
     either.order("recent")
 
-    assert app.archive() == job.Outcome(archived=1)
+    assert app.archive() == job.ArchiveCounts(archived=1)
     assert either.rows(name) == []
     assert [each.thread_id for each in app.runs()] == ["recent"]
     with pytest.raises(Archived):
@@ -67,7 +67,7 @@ def test_a_restored_thread_stays_for_another_retention(shop):
     app = shop.app()
     app.archive()
     app.restore("a")
-    assert (app.archive(), shop.archived_runs()) == (job.Outcome(), [])
+    assert (app.archive(), shop.archived_runs()) == (job.ArchiveCounts(), [])
     shop.age()
     assert app.archive().archived == 1
 
@@ -88,7 +88,7 @@ def test_new_input_is_refused_when_the_copy_is_gone_or_altered(shop):
     app.archive(0)
     for damage, said in (("UPDATE archive SET data = x'01'", "altered"), ("DELETE FROM archive", "holds 0")):
         shop.query(damage)
-        with pytest.raises(pieces.Incomplete, match=said):
+        with pytest.raises(chunks.Incomplete, match=said):
             app.start("orders", {"cents": 200}, thread_id="a")
     assert (charges, shop.rows("a")) == ([100], [])
 
@@ -168,13 +168,13 @@ def test_a_compacted_thread_with_a_delta_channel_loads_whole(either):
         either.drain(app)
     rows, states, values = either.rows("c"), history(app, "c"), app.get("c").values
 
-    assert app.archive() == job.Outcome(compacted=1)
+    assert app.archive() == job.ArchiveCounts(compacted=1)
     assert either.archived_runs() == [("c", number) for number in range(1, 11)]
     left = history(app, "c")
     assert 6 <= len(left) < len(states) / 2
     assert left == states[: len(left)]
     assert either.app().get("c").values == values
-    assert app.archive() == job.Outcome()
+    assert app.archive() == job.ArchiveCounts()
 
     app.submit("chat", {"messages": ["again"]}, thread_id="c")
     either.drain()
@@ -192,7 +192,7 @@ def test_a_thread_compacted_after_every_run_keeps_its_state_and_restores_whole(s
         shop.age()
         shop.order("a", cents)
         rows |= set(shop.rows("a"))
-        assert app.archive() == job.Outcome(compacted=1)
+        assert app.archive() == job.ArchiveCounts(compacted=1)
         values = shop.app().get("a").values
         assert (values["note"], len(values["log"])) == (note, cents + 1)
         assert history(app, "a")[0][0] == values
@@ -210,10 +210,10 @@ def test_one_long_run_is_compacted_only_up_to_the_cutoff(shop):
     app.submit("chat", {"messages": []}, thread_id="c", config={"recursion_limit": 99})
     shop.drain(app)
     shop.age(40)
-    assert app.archive() == job.Outcome()  # the run is old, but its checkpoints are not
+    assert app.archive() == job.ArchiveCounts()  # the run is old, but its checkpoints are not
     shop.age()
     before = len(shop.rows("c"))
-    assert app.archive() == job.Outcome(compacted=1)
+    assert app.archive() == job.ArchiveCounts(compacted=1)
     assert len(shop.rows("c")) < before / 2
     app.resume("c", {app.get("c").interrupts[0].id: "no"})
     shop.drain()
@@ -222,8 +222,8 @@ def test_one_long_run_is_compacted_only_up_to_the_cutoff(shop):
 
 @pytest.mark.parametrize("limit", [{"RUNS_PER_COPY": 2}, {"COPY_BYTES": 1}])
 def test_a_large_thread_leaves_in_several_copies(shop, monkeypatch, limit):
-    monkeypatch.setattr(copying, *limit.copy().popitem())
-    monkeypatch.setattr(pieces, "PIECE_BYTES", 700)
+    monkeypatch.setattr(export, *limit.copy().popitem())
+    monkeypatch.setattr(chunks, "PIECE_BYTES", 700)
     for cents in range(7):
         shop.order("a", cents, note=random.Random(cents).randbytes(2000))
     app = shop.app()
@@ -255,18 +255,21 @@ def test_a_state_of_many_megabytes_comes_back(either):
 def test_any_rows_survive_being_cut_into_pieces(values, size):
     rows, cut = [Row("t/a", key, value, 0, key[1:] or None, 7) for key, value in values.items()], []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(pieces, "PIECE_BYTES", size)
-        cutter = pieces.Cutter(cut.append)
+        patch.setattr(chunks, "PIECE_BYTES", size)
+        cutter = chunks.Cutter(cut.append)
         for row in rows:
             cutter.add(row)
         cutter.flush()
-    assert list(pieces.joined("t/a", cut)) == rows
+    assert list(chunks.joined("t/a", cut)) == rows
 
 
 def test_paging_gives_each_row_once(store):
     rows = [Row("t/a", f"{prefix}/{number:03d}", b"x") for prefix in "abc" for number in range(40)]
     store.commit(list(map(Put, rows)))
-    assert list(rows_in(store, [Span.under("t/a", "c/"), Span.under("t/a", "a/")])) == rows[:40] + rows[80:]
+    assert (
+        list(rows_in(store, [KeyRange.under("t/a", "c/"), KeyRange.under("t/a", "a/")]))
+        == rows[:40] + rows[80:]
+    )
 
 
 def test_tasks_share_the_threads_in_bounded_batches(shop, monkeypatch):
@@ -301,10 +304,10 @@ def test_a_dry_run_counts_and_changes_nothing(shop):
     shop.order("b")
     app = shop.app()
     shop.store.calls.clear()
-    assert app.archive(dry_run=True) == job.Outcome(archived=1, compacted=1)
+    assert app.archive(dry_run=True) == job.ArchiveCounts(archived=1, compacted=1)
     assert shop.store.calls["commit"] == 0
     assert not (app.settings.home / "archive.db").exists()
-    assert app.archive() == job.Outcome(archived=1, compacted=1)
+    assert app.archive() == job.ArchiveCounts(archived=1, compacted=1)
 
 
 def test_an_unreadable_thread_stops_only_the_report_of_success(shop, monkeypatch):
@@ -314,7 +317,7 @@ def test_an_unreadable_thread_stops_only_the_report_of_success(shop, monkeypatch
         shop.order(name)
     good = next(row for row in shop.rows("b") if row.key.startswith("j/"))
     shop.store.commit([Put(good._replace(value=b"\x7f"))])
-    assert shop.app().archive(0) == job.Outcome(archived=2, failed=1)
+    assert shop.app().archive(0) == job.ArchiveCounts(archived=2, failed=1)
     assert (shop.archived_runs(), gauges) == ([("a", 1), ("c", 1)], [])
     shop.store.commit([Put(good)])
     shop.app().archive(0)

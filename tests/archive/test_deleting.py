@@ -7,9 +7,9 @@ import pytest
 import zstandard
 
 from onceward import App
-from onceward.archive import restoring
-from onceward.backends.ports import Span
+from onceward.archive import restore
 from onceward.errors import NotFound, Refused
+from onceward.storage.ports import KeyRange
 from tests.archive.shop import charges
 
 
@@ -36,7 +36,7 @@ def test_delete_leaves_nothing_of_the_thread_and_all_of_the_others(either):
     customer(either, "ann@example.com")
     app = either.app()
     app.delete("ann@example.com")
-    assert either.store.read([Span.under("t/ann@example.com")]) == []
+    assert either.store.read([KeyRange.under("t/ann@example.com")]) == []
     assert either.query("SELECT DISTINCT thread_id FROM archive") == [("other",)]
     with pytest.raises(NotFound):
         app.delete("ann@example.com")
@@ -114,12 +114,12 @@ def test_a_thread_deleted_while_it_is_being_archived_leaves_no_copy(shop):
     for number in range(1, 7):
         shop.order("a")
         shop.interrupted(number, lambda: shop.app().delete("a")).archive(0)
-        assert shop.store.read([Span.under("t/a")]) == []
+        assert shop.store.read([KeyRange.under("t/a")]) == []
         assert number == 1 or shop.query("SELECT * FROM archive") == []
 
 
 def test_a_thread_deleted_during_a_restore_stays_deleted(shop, monkeypatch):
-    monkeypatch.setattr(restoring, "BATCH_MUTATIONS", 3)
+    monkeypatch.setattr(restore, "BATCH_MUTATIONS", 3)
     shop.order("a")
     shop.app().archive(0)
     with pytest.raises(NotFound):
@@ -166,5 +166,5 @@ def test_a_thread_whose_copy_has_expired_can_be_deleted(shop, caplog):
     shop.app().archive(0)
     shop.query("DELETE FROM archive")
     shop.app().delete("a")
-    assert shop.store.read([Span.under("t/a")]) == []
+    assert shop.store.read([KeyRange.under("t/a")]) == []
     assert "left as they are" in caplog.text

@@ -5,8 +5,8 @@ from itertools import count
 
 import pytest
 
-from onceward.archive import restoring
-from onceward.backends.ports import Unavailable
+from onceward.archive import restore
+from onceward.storage.ports import Unavailable
 from tests.archive.shop import charges, die
 from tests.support.world import Killed
 
@@ -125,7 +125,7 @@ def test_an_id_used_again_after_the_job_died_halfway_runs_anew(shop):
 
 @pytest.mark.parametrize("upset", ["killed", "another restore", "a restore and the job"])
 def test_a_restore_in_several_commits_is_whole_whatever_happens_between(shop, monkeypatch, upset):
-    monkeypatch.setattr(restoring, "BATCH_MUTATIONS", 3)
+    monkeypatch.setattr(restore, "BATCH_MUTATIONS", 3)
     shop.order("a")
     rows, app = shop.rows("a"), shop.app()
 

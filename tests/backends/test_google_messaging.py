@@ -11,9 +11,9 @@ from onceward.backends.google import connect_google
 from onceward.backends.google.pubsub import PubSubTopic, publisher_client, subscriber_client
 from onceward.backends.google.settings import GoogleSettings
 from onceward.backends.google.tasks import TasksQueue, tasks_client
-from onceward.backends.ports import Span, Unavailable, Wake
 from onceward.emulators.process import free_port
 from onceward.errors import OncewardError, Refused
+from onceward.storage.ports import KeyRange, Unavailable, Wake
 from tests.support.rpc_proxy import RpcProxy
 
 ACCOUNT = "invoker@p.iam.gserviceaccount.com"
@@ -60,7 +60,7 @@ def test_threads_spread_over_the_queues_and_each_keeps_to_one(queues):
 
 def test_with_no_queue_reading_works_and_sending_says_what_to_set(spanner_store, tasks_host):
     backend = connect_google(spanner_store.database)
-    assert backend.store.read([Span.under("p")]) == []
+    assert backend.store.read([KeyRange.under("p")]) == []
     with pytest.raises(OncewardError, match="set ONCEWARD_TASK_QUEUES and ONCEWARD_STEP_URL"):
         backend.queue.send(Wake("t"), 0)
 

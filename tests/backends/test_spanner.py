@@ -7,12 +7,12 @@ from grpc import StatusCode
 
 from onceward.backends.google import spanner_schema
 from onceward.backends.google.spanner import SpannerStore
-from onceward.backends.ports import Check, Delete, Insert, Put, Row, Span, Swap, Unavailable
 from onceward.errors import OncewardError, Unstorable
+from onceward.storage.ports import Check, Delete, Insert, KeyRange, Put, Row, Swap, Unavailable
 from tests.support.rpc_proxy import RpcProxy
 
 ROW = Row("p", "a", b"value", 1, "lane")
-ALL = [Span.under("p")]
+ALL = [KeyRange.under("p")]
 
 
 @pytest.fixture
@@ -27,8 +27,10 @@ def wire(spanner_store, spanner_emulator):
 
 def test_each_call_is_one_rpc(wire):
     store, proxy = wire
-    store.commit([Insert(ROW), Check("p", "a", 1), Swap(ROW._replace(version=2), 1), Delete(Span("q", ""))])
-    store.read([*ALL, Span("q", "")])
+    store.commit(
+        [Insert(ROW), Check("p", "a", 1), Swap(ROW._replace(version=2), 1), Delete(KeyRange("q", ""))]
+    )
+    store.read([*ALL, KeyRange("q", "")])
     store.scan(["lane", "other"], limit=5)
     store.count(["lane", "other"], limit=5)
     assert proxy.calls == ["Commit", "StreamingRead", "ExecuteStreamingSql", "ExecuteStreamingSql"]

@@ -8,22 +8,22 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from onceward.backends.ports import (
+from onceward.storage.ports import (
     MAX_COMMIT_BYTES,
     MAX_COMMIT_MUTATIONS,
     Check,
     Conflict,
     Delete,
-    Entry,
+    IndexEntry,
     Insert,
+    KeyRange,
     Put,
     Row,
-    Span,
     Swap,
     new_version,
 )
 
-ALL = [Span.under("p")]
+ALL = [KeyRange.under("p")]
 
 
 def test_a_row_comes_back_as_written(store):
@@ -47,7 +47,7 @@ def test_keys_sort_by_code_point(store):
 def test_asking_for_nothing_gives_nothing(store):
     store.commit([Put(Row("p", "a", b"", 0, "lane"))])
     store.commit([])
-    store.commit([Delete(Span("p", "z", "a"))])
+    store.commit([Delete(KeyRange("p", "z", "a"))])
     assert store.read([]) == store.scan([], limit=5) == store.scan(["lane"], limit=0) == []
     assert store.count([], limit=5) == 0
     assert len(store.read(ALL)) == 1
@@ -71,7 +71,7 @@ def test_a_failed_condition_writes_nothing(store, condition):
     assert store.read(ALL) == [Row("p", "a", b"second", 2)]
 
 
-@pytest.mark.parametrize("span", [Span("p", "a"), Span.under("p")])
+@pytest.mark.parametrize("span", [KeyRange("p", "a"), KeyRange.under("p")])
 def test_a_deleted_rows_version_fences_nothing_in(store, span):
     store.commit([Insert(Row("p", "a", b"", 1, "lane"))])
     store.commit([Delete(span)])
@@ -91,7 +91,7 @@ def test_one_racer_wins_an_insert(store):
 
     with ThreadPoolExecutor(8) as pool:
         (winner,) = [racer for racer in pool.map(race, range(8)) if racer is not None]
-    assert store.read([Span.under("won"), *ALL]) == [
+    assert store.read([KeyRange.under("won"), *ALL]) == [
         Row("p", "a", b"", winner + 1),
         Row("won", str(winner), b""),
     ]
@@ -103,7 +103,7 @@ def test_racers_lose_no_update_and_see_no_half_of_one(store):
     def add_ten(_):
         added = 0
         while added < 10:
-            row, copy = store.read([Span("p", "a"), Span("q", "copy")])
+            row, copy = store.read([KeyRange("p", "a"), KeyRange("q", "copy")])
             assert row.value == copy.value
             value = b"%d" % (int(row.value) + 1)
             try:
@@ -141,7 +141,7 @@ def test_the_longest_commit_fits_and_pages_in_order(store):
     seen = []
     while page := store.scan(["lane"], limit=64, after=seen[-1] if seen else None):
         seen += page
-    assert seen == sorted(Entry(row.rank, row.part, row.key) for row in rows[:300])
+    assert seen == sorted(IndexEntry(row.rank, row.part, row.key) for row in rows[:300])
     assert store.read(ALL) == rows
 
 
@@ -176,7 +176,7 @@ def test_the_store_agrees_with_a_dict(store, data):
     lanes = st.sampled_from([own + "x", own + "y"])
     versions, ranks, limits = st.integers(0, 2), st.integers(-1, 1), st.integers(1, 6)
     rows = st.builds(Row, parts, keys, st.binary(max_size=3), versions, st.none() | lanes, ranks)
-    spans = st.builds(Span, parts, keys, st.none() | keys) | st.builds(Span.under, parts, keys)
+    spans = st.builds(KeyRange, parts, keys, st.none() | keys) | st.builds(KeyRange.under, parts, keys)
     unconditional = rows.map(lambda row: Put(row._replace(version=0))) | st.builds(Delete, spans)
     anything = (
         st.builds(Insert, rows) | st.builds(Swap, rows, versions) | st.builds(Check, parts, keys, versions)
@@ -203,8 +203,8 @@ def test_the_store_agrees_with_a_dict(store, data):
 
     chosen, limit = data.draw(st.lists(lanes, min_size=1, max_size=3)), data.draw(limits)
     up_to, descending = data.draw(st.none() | ranks), data.draw(st.booleans())
-    after = data.draw(st.none() | st.builds(Entry, ranks, parts, keys))
-    entries = [Entry(row.rank, *at) for at, row in model.items() if row.lane in chosen]
+    after = data.draw(st.none() | st.builds(IndexEntry, ranks, parts, keys))
+    entries = [IndexEntry(row.rank, *at) for at, row in model.items() if row.lane in chosen]
     assert store.count(chosen, limit=limit) == min(limit, len(entries))
     entries = [
         entry
@@ -213,4 +213,4 @@ def test_the_store_agrees_with_a_dict(store, data):
         and (after is None or (entry < after if descending else entry > after))
     ]
     assert store.scan(chosen, limit=limit, up_to=up_to, after=after, descending=descending) == entries[:limit]
-    assert store.read([Span.under(own), Span.under(own + "/")]) == sorted(model.values())
+    assert store.read([KeyRange.under(own), KeyRange.under(own + "/")]) == sorted(model.values())

@@ -4,8 +4,8 @@ import os
 import pytest
 
 from onceward.app import App
-from onceward.backends.ports import Unavailable
 from onceward.cli import COMMANDS
+from onceward.storage.ports import Unavailable
 from tests.support.commands import onceward, records, refusal
 
 

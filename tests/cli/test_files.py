@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 from langgraph.graph import MessagesState, StateGraph
 from pydantic import BaseModel, Field
 
-from onceward.cli import rows
-from onceward.cli.batch import Batch, Columns
-from onceward.cli.cells import Schema
+from onceward.cli.bulk import rows
+from onceward.cli.bulk.batch import Columns, InputFile
+from onceward.cli.bulk.cells import Schema
 
 
 class Size(enum.Enum):
@@ -43,7 +43,7 @@ class Model(BaseModel):
 
 def batch_of(text, state=State, suffix="", name="", **columns):
     graph = StateGraph(state).add_node("a", lambda _: {}).set_entry_point("a").compile()
-    batch = Batch("g", Schema(graph), Columns(**columns), name)
+    batch = InputFile("g", Schema(graph), Columns(**columns), name)
     for row in rows.read(
         io.StringIO(text, newline="") if isinstance(text, str) else text, suffix, batch.check_header
     ):

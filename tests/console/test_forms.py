@@ -12,8 +12,8 @@ from langchain_core.tools import tool
 from langgraph.types import interrupt
 
 import onceward
-from onceward.backends.ports import Unavailable
 from onceward.heal import admin
+from onceward.storage.ports import Unavailable
 from tests.console.shop import losing_replies, order, unreachable, work
 from tests.console.visitor import Visitor, chain
 

@@ -15,11 +15,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from google.auth import crypt, jwt
 
 from onceward.backends.google import iap
-from onceward.backends.google.channels import PerProcess
-from onceward.backends.ports import Clock, Unavailable
+from onceward.backends.google.grpc import PerProcess
+from onceward.cloud_run import console as function
 from onceward.console import local, web
 from onceward.errors import Refused
-from onceward.serving import console as function
+from onceward.storage.ports import Clock, Unavailable
 from tests.console.shop import order, unreachable, work
 from tests.console.visitor import Page, Visitor
 from tests.support.commands import spawn  # noqa: F401

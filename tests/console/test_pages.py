@@ -17,12 +17,12 @@ from langgraph.types import interrupt
 
 import onceward
 from examples.orders.graph import graph as orders
-from onceward.backends.ports import Backend, Delete, Unavailable
-from onceward.checkpoints.codec import encode
-from onceward.checkpoints.log import frame_span
-from onceward.console import activity, changes, drawing, history, pages, runbooks
-from onceward.dead_letters.notices import KINDS
+from onceward.alerts.messages import KINDS
+from onceward.console import activity, graph_layout, pages, runbooks, state_diff, timeline
 from onceward.dead_letters.topic import in_process
+from onceward.state.codec import encode
+from onceward.state.frames import frame_span
+from onceward.storage.ports import Backend, Delete, Unavailable
 from tests.console.shop import order, unreachable, work
 from tests.console.visitor import Visitor, chain
 
@@ -136,7 +136,7 @@ def test_a_long_history_is_paged_with_nothing_lost_or_shown_twice(monkeypatch):
 
 
 def test_a_large_state_makes_shorter_pages_and_is_whole_in_the_download(monkeypatch):
-    monkeypatch.setattr(history, "_BYTES_A_PAGE", 500_000)
+    monkeypatch.setattr(timeline, "_BYTES_A_PAGE", 500_000)
     app = looping(20, blob=100_000)
     visitor, rows = Visitor(app), counting(app, monkeypatch)
     page = visitor.get("/run", thread="t")
@@ -240,14 +240,14 @@ def test_a_change_is_shown_where_it_is(before, after, shown):
         {"v:x": encode(value, name="x"), "v:branch:to:n": bytes([place])}
         for place, value in enumerate((before, after))
     ]
-    assert changes.between(*images, largest=1000, most=9, length=99) == shown
+    assert state_diff.between(*images, largest=1000, most=9, length=99) == shown
 
 
 @settings(max_examples=100)
 @given(st.sets(st.tuples(st.integers(0, 8), st.integers(0, 8)), max_size=20))
 def test_any_graph_is_drawn_inside_its_frame_with_no_box_on_another(pairs):
     names = [f"{number}" * (1 + number * 5) for number in range(9)]
-    drawn = drawing.lay_out(names, [drawing.Link(names[a], names[b]) for a, b in sorted(pairs)])
+    drawn = graph_layout.lay_out(names, [graph_layout.Link(names[a], names[b]) for a, b in sorted(pairs)])
     assert len(drawn.arrows) == len(pairs) and all(path for _, path in drawn.arrows)
     assert all(box.width / 2 < box.x < drawn.width - box.width / 2 for box in drawn.boxes)
     for one, other in combinations(drawn.boxes, 2):

@@ -3,10 +3,10 @@ from datetime import UTC, datetime
 import pytest
 
 import onceward
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Backend, Clock
-from onceward.dead_letters import channels
+from onceward.alerts import destinations
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.dead_letters.topic import in_process
+from onceward.storage.ports import Backend, Clock
 from tests.dead_letters import shop
 from tests.dead_letters.receivers import Receivers
 
@@ -79,7 +79,7 @@ def office(open_office):
 @pytest.fixture
 def receivers(monkeypatch):
     """Ask for it before `office`. Slack's second between messages is skipped, on both sides."""
-    monkeypatch.setattr(channels, "_SLACK_SECONDS", 0)
+    monkeypatch.setattr(destinations, "_SLACK_SECONDS", 0)
     with Receivers() as receivers:
         receivers.slack_seconds = 0
         for name, value in receivers.env.items():

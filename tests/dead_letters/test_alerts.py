@@ -12,7 +12,8 @@ from aiosmtpd.smtp import AuthResult
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onceward.dead_letters import policy, records
+from onceward.alerts import routing
+from onceward.dead_letters import records
 from onceward.dead_letters.consumer import Consumer
 from onceward.dead_letters.settings import DeadLetterSettings
 from onceward.errors import Refused
@@ -52,7 +53,7 @@ def only(monkeypatch, receivers, *prefixes):
     ],
 )
 def test_what_pages(kind, metadata, pages):
-    assert bool(policy.reasons_to_page(DeadLetterSettings(), [kind], metadata)) == pages
+    assert bool(routing.reasons_to_page(DeadLetterSettings(), [kind], metadata)) == pages
 
 
 def test_a_run_that_crashed_in_the_middle_of_an_effect_pages(receivers, open_office, monkeypatch):

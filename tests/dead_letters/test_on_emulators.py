@@ -14,12 +14,12 @@ from google.auth.credentials import AnonymousCredentials
 from google.cloud import firestore
 from msgspec.structs import replace
 
+from onceward.alerts.delivery import Delivery
 from onceward.backends.google.bigquery import lazy_client
-from onceward.backends.ports import Span
 from onceward.dead_letters import records
-from onceward.dead_letters.deliveries import Delivery
 from onceward.emulators.stack import DEAD_LETTERS, PROJECT
-from onceward.records import unpack
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import KeyRange
 from tests.dead_letters.receivers import CHANNELS, Receivers
 from tests.dead_letters.test_alerts import NASTY
 from tests.support import bigquery
@@ -75,7 +75,7 @@ def delivered(cloud, letter):
     store, parts = cloud.app.backend.store, [f"dl/{letter.id}", f"di/{letter.incident}"]
 
     def owed():
-        return [row for row in store.read([Span.under(part, "to/") for part in parts]) if row.lane]
+        return [row for row in store.read([KeyRange.under(part, "to/") for part in parts]) if row.lane]
 
     def done():
         for row in owed():
@@ -129,7 +129,7 @@ def test_one_document_and_one_notification_a_channel_through_every_fault(cloud, 
     push_twice_more(cloud, eventually(lambda: [it for it in heard() if b"thread_id" in it.data])[0])
 
     store, part = cloud.app.backend.store, f"di/{letter.incident}"
-    [jira] = [row for row in store.read([Span.under(part, "to/")]) if row.key.endswith("jira")]
+    [jira] = [row for row in store.read([KeyRange.under(part, "to/")]) if row.key.endswith("jira")]
     store.commit([replace(unpack(jira.value, Delivery), due=0).write(part, jira.key, jira.version)])
     cloud.app.sweep()
     delivered(cloud, letter)

@@ -5,11 +5,12 @@ from unittest import mock
 import pytest
 
 from onceward import telemetry
-from onceward.archive.pieces import Incomplete
-from onceward.backends.ports import Span
-from onceward.dead_letters import copies, records
+from onceward.alerts import sinks
+from onceward.archive.chunks import Incomplete
+from onceward.dead_letters import records
 from onceward.dead_letters.records import Letter
 from onceward.errors import NotFound, Refused
+from onceward.storage.ports import KeyRange
 
 
 def trail(office, letter):
@@ -255,27 +256,32 @@ def test_a_message_is_erased_with_the_thread_that_it_first_named(office):
     moved = refuse(office, start(), "m2")
     office.desk.retry(moved, message=start(request_id="r", thread_id="N"))
     office.app.delete("M")
-    assert office.app.backend.store.read([Span.under(f"dl/{in_config}"), Span.under(f"dl/{moved}")]) == []
+    assert (
+        office.app.backend.store.read([KeyRange.under(f"dl/{in_config}"), KeyRange.under(f"dl/{moved}")])
+        == []
+    )
 
 
 def test_a_document_is_erased_long_after_the_store_dropped_its_letter(open_office, monkeypatch):
     collection = mock.Mock()
-    monkeypatch.setattr(copies, "collection", lambda *_: collection)
+    monkeypatch.setattr(sinks, "collection", lambda *_: collection)
     office = open_office(firestore_database="projects/p/databases/d")
     letter, store = office.fail("A"), office.app.backend.store
     office.desk.dismiss(letter)
     office.after(31 * 86400)
-    assert collection.put.called and len(store.read([Span.under(f"dl/{letter}")])) == 1
+    assert collection.put.called and len(store.read([KeyRange.under(f"dl/{letter}")])) == 1
     office.app.delete("A")
     collection.delete.assert_called_once_with(letter)
-    assert store.read([Span.under(f"dl/{letter}")]) == []
+    assert store.read([KeyRange.under(f"dl/{letter}")]) == []
 
 
 def test_deleting_a_thread_erases_its_letters_and_messages(office):
     letter, message, kept = office.fail("M"), refuse(office, start()), office.fail("B")
     office.desk.dismiss(letter)
     office.app.delete("M")
-    assert office.app.backend.store.read([Span.under(f"dl/{letter}"), Span.under(f"dl/{message}")]) == []
+    assert (
+        office.app.backend.store.read([KeyRange.under(f"dl/{letter}"), KeyRange.under(f"dl/{message}")]) == []
+    )
     assert [it.id for it in office.desk.list() + office.desk.list("closed")] == [kept]
 
 

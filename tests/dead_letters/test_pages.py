@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-from onceward.dead_letters.notices import KINDS
+from onceward.alerts.messages import KINDS
 from onceward.dead_letters.settings import DeadLetterSettings
 
 ROOT = Path(__file__).parents[2]

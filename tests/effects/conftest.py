@@ -3,8 +3,8 @@ from contextlib import suppress
 import pytest
 
 from onceward import App
-from onceward.backends.ports import Backend
 from onceward.settings import Settings
+from onceward.storage.ports import Backend
 from onceward.testing.parts import Killed, MemoryStore, SkippingClock
 from tests.effects.parts import Provider
 

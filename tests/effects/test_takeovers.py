@@ -8,7 +8,7 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Send
 
 from onceward import NotApplied
-from onceward.backends.ports import Unavailable, Wake
+from onceward.storage.ports import Unavailable, Wake
 from tests.effects.parts import State, logging
 
 

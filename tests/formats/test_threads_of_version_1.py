@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from onceward import OncewardError
-from onceward.backends.ports import Insert, Row
+from onceward.storage.ports import Insert, Row
 from tests.formats.graphs_1 import SETTINGS, graphs
 from tests.support.graphs import Tally
 from tests.support.world import World

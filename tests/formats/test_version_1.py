@@ -12,7 +12,7 @@ from langgraph.graph import MessagesState
 from langgraph.types import interrupt
 
 import onceward
-from onceward.backends.ports import Insert, Row
+from onceward.storage.ports import Insert, Row
 from tests.support.graphs import Tally
 from tests.support.world import World
 

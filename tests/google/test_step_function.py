@@ -15,10 +15,10 @@ from google.cloud.spanner_v1 import CommitResponse
 from grpc import StatusCode
 
 import onceward
-from onceward.backends.ports import Clock, Put, Row, Unavailable
-from onceward.messages import read_start
-from onceward.serving import sweep
-from onceward.serving.step import StepFunction
+from onceward.cloud_run import sweep
+from onceward.cloud_run.step import StepFunction
+from onceward.runs.start_message import read_start
+from onceward.storage.ports import Clock, Put, Row, Unavailable
 from tests.support.rpc_proxy import RpcProxy
 
 ROOT = Path(__file__).parents[2]

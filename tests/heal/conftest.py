@@ -1,7 +1,7 @@
 import pytest
 
-from onceward.backends.ports import Clock
-from onceward.heal import shared
+from onceward.heal import shared_access
+from onceward.storage.ports import Clock
 
 
 class FakeClock(Clock):
@@ -15,7 +15,7 @@ class FakeClock(Clock):
 @pytest.fixture
 def clock(monkeypatch):
     """The time that calls outside a run see."""
-    monkeypatch.setattr(shared, "_CLOCK", fake := FakeClock())
+    monkeypatch.setattr(shared_access, "_CLOCK", fake := FakeClock())
     return fake
 
 

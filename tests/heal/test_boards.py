@@ -13,13 +13,13 @@ import pytest
 import redis
 
 import onceward
-from onceward.backends.ports import Clock, Span, Unavailable
 from onceward.backends.redis import RedisBoard
 from onceward.emulators import servers
 from onceward.emulators.process import LOOPBACK, Server, free_port
 from onceward.errors import Refused
 from onceward.heal import admin
-from onceward.heal.boards import MemoryBoard, StoreBoard, Write
+from onceward.heal.shared_state import MemoryBoard, StoreBoard, Write
+from onceward.storage.ports import Clock, KeyRange, Unavailable
 from tests.heal.carriers import TUNABLE, Carrier, ambiguous, parcel, tracker
 from tests.support.services import installed
 
@@ -58,7 +58,7 @@ def test_a_store_sheds_expired_rows(store, clock):
     StoreBoard(store, clock).write([Write(f"cache/{n}", b"x", 60) for n in range(5)])
     clock.ahead = 61
     StoreBoard(store, clock).write([Write("cache/1", b"y", 60)])
-    assert [row.value for row in store.read([Span.under("h/cache")])] == [b"y"]
+    assert [row.value for row in store.read([KeyRange.under("h/cache")])] == [b"y"]
 
 
 @pytest.fixture

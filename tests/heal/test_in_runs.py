@@ -13,10 +13,10 @@ from langgraph.prebuilt import ToolNode
 from langgraph.types import interrupt
 
 import onceward
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Span
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.heal import admin
-from onceward.records import unpack
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import KeyRange
 from tests.heal.carriers import TUNABLE, Carrier, Critic, Tracking, advice, ambiguous, good, parcel, tracker
 from tests.support.world import Killed, World
 
@@ -91,7 +91,7 @@ def test_a_bookings_reply_is_still_repaired_by_rule(world):
     world = world(asks(tracker(main)))
     assert (finish(world).status, booked) == ("done", ["auto"])
     app = world.app()
-    rows = app.backend.store.read([Span.under(app.thread("t").part, "n/")])
+    rows = app.backend.store.read([KeyRange.under(app.thread("t").part, "n/")])
     assert any('"before": "25/06/2026", "after": "2026-06-25"' in unpack(row.value, str) for row in rows)
 
 

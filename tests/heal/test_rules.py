@@ -23,7 +23,7 @@ from pydantic import (
 )
 
 from onceward import Unit
-from onceward.heal.replies import MAX_BODY_BYTES, from_value
+from onceward.heal.responses import MAX_BODY_BYTES, from_value
 from onceward.heal.validator import Validator
 from tests.heal.carriers import MATCH, Tracking, good, parcel
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from onceward import scaffold
+from onceward.cloud_run import scaffold
 from tests.infra.tools import ROOT, call, tool
 
 ACCOUNTS = [

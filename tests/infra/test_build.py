@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from onceward import scaffold
+from onceward.cloud_run import scaffold
 from tests.infra.tools import ROOT, call
 from tests.support.services import missing
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from onceward import scaffold
+from onceward.cloud_run import scaffold
 from onceward.emulators.process import Server, free_port
 from tests.infra.tools import ROOT, call
 from tests.support.services import missing

@@ -7,8 +7,8 @@ import time
 import pytest
 
 from onceward import App
-from onceward.backends.ports import Backend, Unavailable, Wake
 from onceward.settings import Settings
+from onceward.storage.ports import Backend, Unavailable, Wake
 from tests.support.graphs import Tally, count_up, repeat
 from tests.support.world import FakeClock, Killed, World
 

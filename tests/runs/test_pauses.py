@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 import onceward
 from onceward import App
-from onceward.backends.ports import Wake
-from onceward.effects.places import here
+from onceward.effects.position import here
 from onceward.errors import Postponed, Refused, Unstorable
+from onceward.storage.ports import Wake
 from tests.support.graphs import Tally, asking, count_up, fail, repeat
 from tests.support.world import World
 

@@ -12,9 +12,9 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import Send, interrupt
 
 from onceward import App
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Span
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.errors import OncewardError, Refused
+from onceward.storage.ports import KeyRange
 from tests.stepping.cases import concatenate
 from tests.support.graphs import Tally, asking, count_up, repeat
 from tests.support.world import World
@@ -89,7 +89,7 @@ def conversation_bytes(folder, t, steps):
     assert len(app.get("t").values["messages"]) == steps
     if steps == 200:
         assert [len(s.values["messages"]) for s in app.get_state_history("t")] == [*range(200, -1, -1), 0]
-    return sum(len(row.part) + len(row.key) + len(row.value) for row in store.read([Span.under("t/t")]))
+    return sum(len(row.part) + len(row.key) + len(row.value) for row in store.read([KeyRange.under("t/t")]))
 
 
 def test_a_conversation_is_stored_in_space_that_grows_with_what_was_said(tmp_path, t):
@@ -110,7 +110,7 @@ def test_a_pause_does_not_store_the_conversation_again(tmp_path, t, shape):
         run = app.start("g", {"messages": [chance.randbytes(2000).hex()]}, thread_id="t")
         app.resume("t", {run.interrupts[0].id: "yes"})
         world.drain()
-        stored.append(sum(len(row.value) for row in store.read([Span.under("t/t")])))
+        stored.append(sum(len(row.value) for row in store.read([KeyRange.under("t/t")])))
     assert app.get("t").status == "done" and stored[39] < 2.6 * stored[19]
 
 

@@ -1,6 +1,6 @@
 """What must hold once the faults have stopped and every run has ended."""
 
-from onceward.runs import view
+from onceward.runs import views
 
 
 def judge(world, app):
@@ -41,7 +41,7 @@ def judge(world, app):
 
 def _given_up(thread, run):
     """Whether a person cancelled the roll-back itself."""
-    return any(note["kind"] == "cancelled" and note["step"] == run.steps for note in view.notes(thread, run))
+    return any(note["kind"] == "cancelled" and note["step"] == run.steps for note in views.notes(thread, run))
 
 
 def _judge_state(world, run):

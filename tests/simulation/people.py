@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from onceward.errors import NotFound, Refused
-from onceward.runs import view
+from onceward.runs import views
 
 
 def meddle(world, app, thread_id):
@@ -35,13 +35,13 @@ def settle(world, app, event, stormy):
 
 def _settle(world, app, event, stormy):
     thread_id, run_id, receiver = event["thread_id"], event["run_id"], world.receiver
-    run = view.find(app.thread(thread_id), run_id)
+    run = views.find(app.thread(thread_id), run_id)
     if not run.dead_letter_open or run.dead_letter_id != event["id"]:
         return None
     effects = [effect for effect in app.effects(thread_id, run_id) if effect.step == run.steps]
     if any(receiver.under_way[effect.arguments["operation"]] for effect in effects):
         return "wait"  # nobody can say yet
-    failure = view.failure_of(run)
+    failure = views.failure_of(run)
     for effect in effects:
         happened, receipt = effect.state == "applied", effect.result
         if effect.state in ("sending", "unknown"):

@@ -4,7 +4,7 @@ import json
 from contextlib import suppress
 
 from onceward import App
-from onceward.backends.ports import Backend, Conflict, Unavailable
+from onceward.storage.ports import Backend, Conflict, Unavailable
 from onceward.testing.parts import Killed
 
 MOST_SKEW = 10

@@ -2,9 +2,9 @@
 
 from msgspec.structs import replace
 
-from onceward.effects.call import Call
+from onceward.effects.call import EffectCall
 from onceward.effects.journal import Journal
-from onceward.runs.lease import Lease
+from onceward.workers.lease import Lease
 
 _fenced = Lease._apply
 
@@ -31,5 +31,5 @@ def _let_the_node_see(call, record, error):
 REMOVALS = {
     "fence": (Lease, "_apply", _unfenced),
     "intent": (Journal, "intend", _intend_in_memory),
-    "block": (Call, "_doubt", _let_the_node_see),
+    "block": (EffectCall, "_doubt", _let_the_node_see),
 }

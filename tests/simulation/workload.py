@@ -7,8 +7,8 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.types import Send, interrupt
 
 import onceward
-from onceward import scope
-from onceward.graphs import Graphs
+from onceward.effects import scope
+from onceward.graphs.registry import Graphs
 from tests.simulation.receiver import KEY_LIFETIME, SETTLE_AFTER
 
 

@@ -5,10 +5,10 @@ from collections import Counter
 from contextlib import suppress
 from functools import cache
 
-from onceward.backends.ports import Unavailable
 from onceward.errors import Refused
 from onceward.runs.model import DUE, OUTBOX
 from onceward.settings import Settings
+from onceward.storage.ports import Unavailable
 from onceward.testing.parts import Killed, MemoryStore
 from tests.simulation import people
 from tests.simulation.judge import judge

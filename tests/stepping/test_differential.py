@@ -15,9 +15,9 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
 
 from onceward import App
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Backend
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.settings import Settings
+from onceward.storage.ports import Backend
 from tests.stepping.cases import CASES, Case
 from tests.support.graphs import State, Tally
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from onceward import importing
+from onceward.graphs import loader
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(root)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
-    monkeypatch.setattr(importing, "_names", {})
+    monkeypatch.setattr(loader, "_names", {})
 
     def write(files):
         for name, content in files.items():

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 import httpx
 import pytest
 
-from onceward.backends.local.sqlite import SqliteStore
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.emulators import servers
 from onceward.emulators.stack import PROJECT
 
@@ -54,7 +54,7 @@ def store(request, tmp_path):
 @pytest.fixture
 def spanner_name(spanner_emulator, monkeypatch):
     """The full name of a database that does not exist yet. Sets SPANNER_EMULATOR_HOST."""
-    from onceward.backends.google.channels import open_channel
+    from onceward.backends.google.grpc import open_channel
     from onceward.backends.google.spanner_schema import admin_client
 
     monkeypatch.setenv("SPANNER_EMULATOR_HOST", spanner_emulator)
@@ -83,7 +83,7 @@ def spanner_database(spanner_name, spanner_emulator):
     from google.cloud import spanner
     from google.cloud.spanner_v1 import _helpers
 
-    from onceward.backends.google.channels import open_channel
+    from onceward.backends.google.grpc import open_channel
     from onceward.backends.google.spanner_schema import create_on_emulator
 
     _helpers._cloud_region = "global"  # or the client asks the metadata server, even in emulator mode

@@ -4,8 +4,8 @@ import json
 from collections import Counter
 
 from onceward import App
-from onceward.backends.ports import Backend, Clock
 from onceward.settings import Settings
+from onceward.storage.ports import Backend, Clock
 
 
 class Killed(BaseException):

@@ -105,7 +105,7 @@ for tool in range(450):
 def test_a_run_over_two_function_processes_is_one_trace(receiver, tmp_path):
     from examples.orders.sandbox import Sandbox
     from onceward import App
-    from onceward.graphs import Graphs
+    from onceward.graphs.registry import Graphs
 
     app = App(Graphs.from_file(ROOT / "langgraph.json"))
     run = app.submit("orders", {"order_id": "A-1", "amount": 20, "email": "ada@example.com"}, thread_id="A-1")

@@ -11,7 +11,7 @@ import pytest
 from examples.orders.sandbox import CARRIERS, Sandbox
 from onceward import App
 from onceward.emulators.process import Server, free_port
-from onceward.graphs import Graphs
+from onceward.graphs.registry import Graphs
 from tests.infra.tools import ROOT, tool
 from tests.support.commands import refusal, spawn, until  # noqa: F401
 

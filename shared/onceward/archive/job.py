@@ -13,15 +13,15 @@ import msgspec
 import zstandard
 
 from onceward import telemetry
-from onceward.archive.batches import Batch, Shipper, Superseded
-from onceward.archive.copying import Copier, Held
+from onceward.archive.export import Copier, StillNeeded
 from onceward.archive.ledger import Standing, standings
+from onceward.archive.loads import Load, Shipper, Superseded
 from onceward.archive.settings import ArchiveSettings
 from onceward.archive.table import Table
-from onceward.backends.ports import Backend, Unavailable
 from onceward.errors import OncewardError, Refused
 from onceward.runs.model import STATUSES, run_key, run_lane, thread_of
-from onceward.runs.waking import entries
+from onceward.runs.wakeups import entries
+from onceward.storage.ports import Backend, Unavailable
 
 log = logging.getLogger("onceward")
 
@@ -32,7 +32,7 @@ _PAGE = 200
 
 
 @dataclass
-class Outcome:
+class ArchiveCounts:
     """Counts of threads. One that is too large for a single copy counts as compacted for each earlier one."""
 
     archived: int = 0
@@ -63,11 +63,11 @@ class Job:
         self.store, self.clock, self.graphs = backend.store, backend.clock, graphs
         self.cutoff = self.clock.now() - days * 86_400
         self.shipper = Shipper(self.store, table, task, tasks)
-        self.outcome = Outcome()
+        self.outcome = ArchiveCounts()
         self._prepare = cache(self._import)
         self._more = True
 
-    def rehearse(self) -> Outcome:
+    def rehearse(self) -> ArchiveCounts:
         """Count what `run` would do, and change nothing."""
         for batch, _ in self._batches():
             whole = sum(move.whole for move in batch.moves)
@@ -75,7 +75,7 @@ class Job:
             self.outcome.compacted += len(batch.moves) - whole
         return self.outcome
 
-    def run(self) -> Outcome:
+    def run(self) -> ArchiveCounts:
         shipper, outcome = self.shipper, self.outcome
         shipper.take_over()
         shipper.drop_unwanted()
@@ -92,11 +92,11 @@ class Job:
             telemetry.gauge("onceward_job_last_success_seconds", self.clock.now(), job="archive")
         return outcome
 
-    def _batches(self) -> Iterator[tuple[Batch, IO[bytes]]]:
+    def _batches(self) -> Iterator[tuple[Load, IO[bytes]]]:
         self._more, self.outcome.held, self.outcome.failed = False, 0, 0
         candidates = self._candidates()
         while True:
-            batch, at = Batch(uuid.uuid4().hex, 0, []), int(self.clock.now())
+            batch, at = Load(uuid.uuid4().hex, 0, []), int(self.clock.now())
             with TemporaryFile() as lines:
                 for standing in candidates:
                     self._copy(standing, batch, lines, at)
@@ -118,12 +118,12 @@ class Job:
                 if now and wanted and entry.key == run_key(now.ledger.runs + 1):
                     yield now
 
-    def _copy(self, standing: Standing, batch: Batch, lines: IO[bytes], at: int) -> None:
+    def _copy(self, standing: Standing, batch: Load, lines: IO[bytes], at: int) -> None:
         mark = lines.tell()
         copier = Copier(self.store, standing, lines, at, self._prepare)
         try:
             copier.write(self.cutoff)
-        except Held:
+        except StillNeeded:
             self.outcome.held += 1
         except Unavailable:
             raise

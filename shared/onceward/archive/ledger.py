@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from onceward.backends.ports import Insert, Put, Row, Span, Store, Swap, new_version
-from onceward.records import pack, unpack
 from onceward.runs.model import HEAD, Head
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import Insert, KeyRange, Put, Row, Store, Swap, new_version
 
 LEDGER = "archive"
 UNWANTED = "a/unwanted"
@@ -67,7 +67,7 @@ class Standing(NamedTuple):
 
 def standings(store: Store, parts: Iterable[str]) -> dict[str, Standing]:
     """Those of the threads that exist."""
-    rows = store.read([Span(part, key) for part in parts for key in (HEAD, LEDGER)])
+    rows = store.read([KeyRange(part, key) for part in parts for key in (HEAD, LEDGER)])
     ledgers = {row.part: (unpack(row.value, Ledger), row.version) for row in rows if row.key == LEDGER}
     return {
         row.part: Standing(
@@ -87,11 +87,11 @@ def unwanted(part: str, copy: Copy) -> Put:
     return Put(Row(UNWANTED, copy.id, pack(Unwanted(copy.at, part))))
 
 
-def run_spans(part: str, first: int, last: int, prefixes: Sequence[str] = RUN_PREFIXES) -> list[Span]:
-    return [Span(part, f"{prefix}{first:010d}", f"{prefix}{last + 1:010d}") for prefix in prefixes]
+def run_spans(part: str, first: int, last: int, prefixes: Sequence[str] = RUN_PREFIXES) -> list[KeyRange]:
+    return [KeyRange(part, f"{prefix}{first:010d}", f"{prefix}{last + 1:010d}") for prefix in prefixes]
 
 
-def rows_in(store: Store, spans: Sequence[Span]) -> Iterator[Row]:
+def rows_in(store: Store, spans: Sequence[KeyRange]) -> Iterator[Row]:
     """The rows of ranges in one part. A row may be 64 MiB, so a page grows only while they are small."""
     limit = 8
     while spans:

@@ -44,7 +44,7 @@ def find_table(settings: Settings) -> Table | None:
         return BigQueryTable(own.bigquery_dataset, NAME, schema(), own.bigquery_emulator_host)
     if settings.spanner_database:
         return None
-    from onceward.backends.local.archive import FileTable
+    from onceward.backends.sqlite.archive import FileTable
 
     return FileTable(settings.home / "archive.db", NAME, schema())
 

@@ -2,10 +2,10 @@
 
 import os
 
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Backend
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.errors import Refused
 from onceward.settings import Settings
+from onceward.storage.ports import Backend
 
 
 def connect(settings: Settings) -> Backend:

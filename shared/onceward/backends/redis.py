@@ -10,8 +10,8 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from onceward.backends.ports import Unavailable
 from onceward.errors import Refused
+from onceward.storage.ports import Unavailable
 
 _PREFIX = "onceward:"
 # Three arguments a key. Sent whole each time, as a failover empties the script cache.

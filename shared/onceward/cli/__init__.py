@@ -5,15 +5,15 @@ from typing import Any
 
 import click
 
-from onceward.backends.ports import Unavailable
 from onceward.cli.output import safe
 from onceward.errors import OncewardError
+from onceward.storage.ports import Unavailable
 
 # name: (module in this package, the command in it, its line in --help)
 COMMANDS = {
-    "run": ("starting", "run", "Submit input, work on it, and print the result."),
-    "submit": ("starting", "submit", "Submit input for workers to run."),
-    "work": ("working", "work", "Run the steps that are due."),
+    "run": ("run", "run", "Submit input, work on it, and print the result."),
+    "submit": ("run", "submit", "Submit input for workers to run."),
+    "work": ("work", "work", "Run the steps that are due."),
     "show": ("runs", "show", "Show a run, with its questions and effects."),
     "list": ("runs", "list_runs", "List runs, newest first."),
     "resume": ("runs", "resume", "Answer a waiting run, or pass a breakpoint."),
@@ -24,8 +24,8 @@ COMMANDS = {
     "archive": ("archive", "archive", "Move old threads and history to the archive."),
     "restore": ("archive", "restore", "Bring a thread back from the archive."),
     "delete": ("archive", "delete", "Erase a thread from every store."),
-    "migrate": ("upkeep", "migrate", "Create or upgrade the database's schema."),
-    "sweep": ("upkeep", "sweep", "Wake the runs that are overdue."),
+    "migrate": ("admin", "migrate", "Create or upgrade the database's schema."),
+    "sweep": ("admin", "sweep", "Wake the runs that are overdue."),
     "init": ("init", "init", "Write the files that deploy this project to Google Cloud."),
     "dev": ("dev", "dev", "Serve for development, embedded or on Google's emulators."),
 }

@@ -9,13 +9,13 @@ import click
 
 from onceward.cli import output
 from onceward.cli.options import graph_option, json_object, open_app, parse_json, threads_option
-from onceward.cli.working import embedded, finish, require_graph
+from onceward.cli.work import embedded, finish, require_graph
 from onceward.errors import Refused
 
 if TYPE_CHECKING:
     from onceward.app import App
-    from onceward.dead_letters.views import DeadLetter, Outcome
-    from onceward.runs.view import Run
+    from onceward.dead_letters.views import DeadLetter, IncidentResult
+    from onceward.runs.views import Run
 
 _PAGE = 500
 _FAILURES_SHOWN = 10
@@ -193,7 +193,7 @@ def retry(
     if values is not None or as_node or message:
         raise Refused("a correction is for one dead letter, not for an incident")
     runs: list[tuple[str, str]] = []
-    with output.Progress("Retried", desk.count("open", name)) as progress:
+    with output.ProgressLine("Retried", desk.count("open", name)) as progress:
 
         def retried(letter: "DeadLetter") -> None:
             progress.tick()
@@ -202,7 +202,7 @@ def retry(
         outcome = desk.retry_incident(name, rate=rate, progress=retried, **who)
     _report(outcome, "retried", as_json)
     if not no_wait:
-        with output.Progress("Finished", len(runs)) as progress:
+        with output.ProgressLine("Finished", len(runs)) as progress:
 
             def finished(run: "Run") -> None:
                 progress.tick()
@@ -266,7 +266,7 @@ def dismiss(name: str, yes: bool, specs: tuple[str, ...], as_json: bool, **who: 
     total = app.dead_letters.incident(name).open
     if total and sys.stdin.isatty() and not yes:
         click.confirm(f"Give up on all {total:,} of this incident's, for good?", abort=True, err=True)
-    with output.Progress("Dismissed", total) as progress:
+    with output.ProgressLine("Dismissed", total) as progress:
         outcome = app.dead_letters.dismiss_incident(name, progress=lambda _: progress.tick(), **who)
     _report(outcome, "dismissed", as_json)
     _require_all(outcome)
@@ -301,13 +301,13 @@ def _conclude(app: "App", letter: "DeadLetter", no_wait: bool, threads: int, as_
         finish(app, _run_of(letter), threads, finished)
 
 
-def _report(outcome: "Outcome", verb: str, as_json: bool) -> None:
+def _report(outcome: "IncidentResult", verb: str, as_json: bool) -> None:
     brief = {verb: outcome.done, "refused": len(outcome.refused) or None, "last_due": outcome.last_due}
     output.details(_record(outcome) if as_json else brief, as_json=as_json)
     for name, why in list(outcome.refused.items())[:_FAILURES_SHOWN]:
         output.note(f"{name}: {why}")
 
 
-def _require_all(outcome: "Outcome") -> None:
+def _require_all(outcome: "IncidentResult") -> None:
     if outcome.refused:
         raise click.ClickException(f"{len(outcome.refused):,} were refused, and are as they were")

@@ -9,7 +9,7 @@ import click
 
 from onceward.cli import output
 from onceward.cli.options import graph_option, metrics_option, open_app, threads_option
-from onceward.cli.working import Signalled, prepare, signals_raised, worker
+from onceward.cli.work import Signalled, prepare, signals_raised, worker
 from onceward.errors import Refused
 
 
@@ -69,7 +69,7 @@ def _emulated(port: int | None, functions: int, as_json: bool) -> None:
     from onceward.app import App
     from onceward.console.local import serve
     from onceward.emulators import Stack
-    from onceward.graphs import Graphs
+    from onceward.graphs.registry import Graphs
 
     graphs = Graphs.from_file()
     if not dict(graphs):  # which imports each, so a broken graph is named before anything starts

@@ -15,7 +15,7 @@ def init(folder: Path, as_json: bool) -> None:
 
     The installed Onceward is copied in as a wheel, for the image. No file is ever overwritten.
     """
-    from onceward import scaffold
+    from onceward.cloud_run import scaffold
 
     outcomes = scaffold.init(folder.resolve())
     records = ({"file": name, "outcome": outcome} for name, outcome in outcomes.items())

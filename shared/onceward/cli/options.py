@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from onceward.errors import Refused
-from onceward.typed_json import strict_json
+from onceward.util.typed_json import strict_json
 
 if TYPE_CHECKING:
     from onceward.app import App
@@ -32,7 +32,7 @@ threads_option = click.option(
 def open_app(specs: Sequence[str] = ()) -> "App":
     """The app over langgraph.json's graphs and these. That file's `env` applies to the settings too."""
     from onceward.app import App
-    from onceward.graphs import Graphs
+    from onceward.graphs.registry import Graphs
 
     graphs = Graphs.from_file()
     for spec in specs:

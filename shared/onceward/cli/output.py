@@ -29,7 +29,7 @@ def safe(text: object) -> str:
 
 def plain(value: Any) -> Any:
     """Any value as JSON data."""
-    from onceward.checkpoints.codec import to_json
+    from onceward.state.codec import to_json
 
     return to_json(value)
 
@@ -101,7 +101,7 @@ def details(record: Mapping[str, Any], *, as_json: bool) -> None:
             say(f"{name.replace('_', ' '):<{width}}  {_text(value)}")
 
 
-class Progress:
+class ProgressLine:
     """A counter, redrawn in place on a terminal and printed now and then in a log. Quick work is silent."""
 
     def __init__(self, verb: str, total: int | None = None) -> None:

@@ -8,13 +8,13 @@ import click
 
 from onceward.cli import output
 from onceward.cli.options import graph_option, json_object, open_app, threads_option
-from onceward.cli.working import embedded, finish, require_graph, unknown
+from onceward.cli.work import embedded, finish, require_graph, unknown
 from onceward.errors import OncewardError, Refused
-from onceward.typed_json import strict_json
+from onceward.util.typed_json import strict_json
 
 if TYPE_CHECKING:
     from onceward.app import App
-    from onceward.runs.view import Run
+    from onceward.runs.views import Run
 
 _STATUSES = ("running", "waiting", "done", "dead", "cancelled")
 _PAGE = 500

@@ -18,18 +18,18 @@ from flask import (
 )
 from flask.typing import ResponseReturnValue
 
-from onceward.backends.ports import Put, Unavailable
-from onceward.console.history import SIGNED
+from onceward.console.formatting import json_text, moment
 from onceward.console.pages import app, whole_number
-from onceward.console.showing import json_text, moment
+from onceward.console.timeline import SIGNED
 from onceward.dead_letters.records import harmless
-from onceward.dead_letters.views import DeadLetter, Outcome
+from onceward.dead_letters.views import DeadLetter, IncidentResult
 from onceward.effects.journal import note_row
 from onceward.errors import OncewardError, Refused
 from onceward.heal import admin
-from onceward.runs import control
+from onceward.runs import commands
 from onceward.runs.thread import Change
-from onceward.typed_json import strict_json
+from onceward.storage.ports import Put, Unavailable
+from onceward.util.typed_json import strict_json
 
 _PROGRESS_SECONDS = 0.5
 
@@ -92,7 +92,7 @@ def answer() -> ResponseReturnValue:
         value = _text() if form["as"] == "text" else _json(_text(), "the answer")
     answers = {request.args["question"]: value}
     return _steer(
-        "answered", lambda change, number: control.resume(change, answers), answer=json_text(value, 200)
+        "answered", lambda change, number: commands.resume(change, answers), answer=json_text(value, 200)
     )
 
 
@@ -104,14 +104,14 @@ def go_on() -> ResponseReturnValue:
         # A breakpoint has no id, so a second click would otherwise pass the next one too.
         if change.run.number != number or change.head.frames[1] != frame:
             raise Refused("the run has moved on since this page was shown")
-        control.resume(change, None)
+        commands.resume(change, None)
 
     return _steer("continued", edit)
 
 
 @routes.post("/run/cancel")
 def cancel() -> ResponseReturnValue:
-    return _steer("cancelled", control.cancel)
+    return _steer("cancelled", commands.cancel)
 
 
 def _done(did: str, letter: DeadLetter) -> ResponseReturnValue:
@@ -133,7 +133,7 @@ def retry(letter_id: str) -> ResponseReturnValue:
 
 @routes.post("/dead-letters/<letter_id>/settle")
 def settle(letter_id: str) -> ResponseReturnValue:
-    verdict = cast(control.Verdict, request.form.get("verdict"))
+    verdict = cast(commands.Verdict, request.form.get("verdict"))
     result = _json(_text(), "the result") if verdict == "applied" else None
     effect_id = request.args.get("effect")
     letter = app().dead_letters.settle(letter_id, verdict, result=result, effect_id=effect_id, **_signature())
@@ -160,13 +160,13 @@ def dismiss_incident(incident_id: str) -> ResponseReturnValue:
     return _for_all(incident_id, "dismissed", app().dead_letters.dismiss_incident)
 
 
-def _for_all(incident_id: str, did: str, operate: Callable[..., Outcome], **options: Any) -> Response:
+def _for_all(incident_id: str, did: str, operate: Callable[..., IncidentResult], **options: Any) -> Response:
     """Thousands take a while, so the page arrives in pieces. The work goes on if its reader leaves."""
     incident = app().dead_letters.incident(incident_id)
     if not 0 < (seen := _number("seen")) < 1e11:
         raise Refused("seen must be a time")
     options |= {"before": moment(seen), **_signature()}
-    ended: Future[Outcome] = Future()
+    ended: Future[IncidentResult] = Future()
     count = 0
 
     def tick(_: DeadLetter) -> None:

@@ -5,10 +5,10 @@ import math
 from collections import Counter
 from typing import NamedTuple
 
-from onceward.backends.ports import Entry, Span, Store
 from onceward.effects.journal import NOTES
-from onceward.records import unpack
 from onceward.runs.model import QUEUED, STATUSES, rank, run_lane
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import IndexEntry, KeyRange, Store
 
 MOST = 1000
 KINDS = {
@@ -54,10 +54,10 @@ def plot(store: Store, now: float) -> Plot:
     return Plot(bars, seconds, math.ceil(tallest / unit) * unit, Counter(kinds.values()), len(latest) == MOST)
 
 
-def _troubled(store: Store, done: list[Entry]) -> dict[Entry, str]:
+def _troubled(store: Store, done: list[IndexEntry]) -> dict[IndexEntry, str]:
     by_notes = {(entry.part, f"{NOTES}{entry.key[2:]}/"): entry for entry in done}
-    found: dict[Entry, str] = {}
-    for row in store.read([Span.under(*place) for place in by_notes]) if done else ():
+    found: dict[IndexEntry, str] = {}
+    for row in store.read([KeyRange.under(*place) for place in by_notes]) if done else ():
         entry = by_notes[row.part, row.key[: row.key.rindex("/") + 1]]
         if found.get(entry) != "healed":
             kind = json.loads(unpack(row.value, str))["kind"]

@@ -9,17 +9,17 @@ from flask import Blueprint, Response, g, redirect, render_template, request, ur
 from flask.typing import ResponseReturnValue
 
 from onceward.app import App
-from onceward.backends.ports import Entry, Span, Unavailable
-from onceward.checkpoints.codec import decode, to_json
-from onceward.console import activity, changes, history, questions, run_page, runbooks
+from onceward.console import activity, interrupts, run_page, runbooks, state_diff, timeline
 from onceward.dead_letters import records
 from onceward.errors import NotFound, Refused
 from onceward.heal import admin
-from onceward.records import unpack
-from onceward.runs import view
+from onceward.runs import views
 from onceward.runs.model import HEAD, STATUSES, Head, RunRecord, run_lane, thread_of
 from onceward.runs.thread import Thread
-from onceward.stepping.image import header_of
+from onceward.state.codec import decode, to_json
+from onceward.state.snapshot import header_of
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import IndexEntry, KeyRange, Unavailable
 
 T = TypeVar("T")
 
@@ -43,20 +43,20 @@ def whole_number(name: str) -> int | None:
     return int(text) if text else None
 
 
-def _after() -> Entry | None:
+def _after() -> IndexEntry | None:
     """Where the page before ended."""
     if not (text := request.args.get("after")):
         return None
     try:
         rank, key, part = text.split(" ", 2)
         if abs(int(rank)) < 2**63 and "\0" not in text:
-            return Entry(int(rank), part, key)
+            return IndexEntry(int(rank), part, key)
     except ValueError:
         pass
     raise Refused("this link to a further page is damaged")
 
 
-def _paged(found: Sequence[T], size: int, position: Callable[[T], Entry]) -> dict[str, Any]:
+def _paged(found: Sequence[T], size: int, position: Callable[[T], IndexEntry]) -> dict[str, Any]:
     """`found` holds one more than a page, if there is another."""
     last = position(found[size - 1]) if len(found) > size else None
     given = {name: request.args[name] for name in ("status", "graph") if request.args.get(name)}
@@ -102,7 +102,7 @@ def overview() -> str:
 @routes.get("/runs")
 def runs() -> str:
     status, graph, after = request.args.get("status") or None, request.args.get("graph") or None, _after()
-    found = view.summaries(app().backend.store, status, graph, ROWS + 1, after)
+    found = views.summaries(app().backend.store, status, graph, ROWS + 1, after)
     graphs = sorted({*app().graphs, *(run.graph for run in found), *([graph] if graph else [])})
     paged = _paged(found, ROWS, lambda run: run.position)
     return _page("runs", status=status, graph=graph, statuses=STATUSES, graphs=graphs, **paged)
@@ -137,7 +137,7 @@ def _run() -> tuple[Thread, RunRecord]:
     """By its number, or else the one whose turn it is."""
     thread, number = app().thread(request.args.get("thread", "")), whole_number("n")
     if (run_id := request.args.get("id")) and not number:
-        return thread, view.find(thread, run_id)
+        return thread, views.find(thread, run_id)
     if record := thread.run(number or thread.head.run.number):
         return thread, record
     raise NotFound(f"thread {thread.id!r} has no run {number}, or that run is archived")
@@ -154,9 +154,9 @@ def run() -> str:
 @routes.get("/run/step")
 def step() -> str:
     thread, record = _run()
-    before, after = history.around(thread, frame := whole_number("frame") or 0)
+    before, after = timeline.around(thread, frame := whole_number("frame") or 0)
     with run_page.reading(app(), record.graph):
-        found = changes.between(before, after, largest=math.inf, most=_CHANGES + 1, length=4000)
+        found = state_diff.between(before, after, largest=math.inf, most=_CHANGES + 1, length=4000)
     facts = {"header": header_of(after), "changes": found[:_CHANGES], "more": len(found) > _CHANGES}
     return _page("step", thread=thread, record=record, frame=frame, **facts)
 
@@ -169,7 +169,7 @@ def _download(value: Any, name: str) -> Response:
 @routes.get("/run/state.json")
 def state() -> Response:
     thread, record = _run()
-    values = changes.channels(history.around(thread, whole_number("frame") or 0)[1])
+    values = state_diff.channels(timeline.around(thread, whole_number("frame") or 0)[1])
     with run_page.reading(app(), record.graph):
         return _download({name: decode(data, name=name) for name, data in values.items()}, "state")
 
@@ -177,7 +177,7 @@ def state() -> Response:
 @routes.get("/run/questions.json")
 def whole_questions() -> Response:
     thread, record = _run()
-    interrupts = view.view(thread, record, app().prepare).interrupts
+    interrupts = views.view(thread, record, app().prepare).interrupts
     return _download({each.id: each.value for each in interrupts}, "questions")
 
 
@@ -185,14 +185,16 @@ def whole_questions() -> Response:
 def approvals() -> str:
     store = app().backend.store
     paged = _paged(
-        store.scan([run_lane("waiting")], limit=_APPROVALS + 1, after=_after()), _APPROVALS, Entry._make
+        store.scan([run_lane("waiting")], limit=_APPROVALS + 1, after=_after()), _APPROVALS, IndexEntry._make
     )
-    heads = {row.part: row.value for row in store.read([Span(entry.part, HEAD) for entry in paged["rows"]])}
+    heads = {
+        row.part: row.value for row in store.read([KeyRange(entry.part, HEAD) for entry in paged["rows"]])
+    }
     waiting = []
     for entry in paged["rows"]:
         if entry.part in heads and (record := unpack(heads[entry.part], Head).run).status == "waiting":
             with run_page.reading(app(), record.graph):
-                asked = [questions.asked(question) for question in record.questions[:3]]
+                asked = [interrupts.asked(question) for question in record.questions[:3]]
             waiting.append((thread_of(entry.part), record, json.loads(record.metadata), asked))
     return _page("approvals", waiting=waiting, **paged)
 
@@ -207,7 +209,7 @@ def incidents() -> str:
 def _letters(incident_id: str | None) -> dict[str, Any]:
     status, after = request.args.get("status") or "open", _after()
     found = app().dead_letters.list(status, incident_id, ROWS + 1, after and (after.rank, after.part))
-    return {"status": status, **_paged(found, ROWS, lambda each: Entry(each.position, each.id, ""))}
+    return {"status": status, **_paged(found, ROWS, lambda each: IndexEntry(each.position, each.id, ""))}
 
 
 @routes.get("/incidents/<incident_id>")

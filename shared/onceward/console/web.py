@@ -11,10 +11,10 @@ from werkzeug.exceptions import HTTPException
 from werkzeug.routing import PathConverter
 
 from onceward.app import App
-from onceward.backends.ports import Conflict, Insert, Row, Span, Store, Unavailable, new_version
-from onceward.console import actions, pages, showing
+from onceward.console import actions, formatting, pages
 from onceward.errors import NotFound, OncewardError, Refused
-from onceward.records import pack, unpack
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import Conflict, Insert, KeyRange, Row, Store, Unavailable, new_version
 
 MAX_FORM_BYTES = 4 * 2**20
 
@@ -25,7 +25,7 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
-_SECRET = Span("console", "csrf")
+_SECRET = KeyRange("console", "csrf")
 
 
 class _Rest(PathConverter):
@@ -64,7 +64,7 @@ def create(app: App, identify: Callable[[Request], str]) -> Flask:
     site.config.update(MAX_CONTENT_LENGTH=MAX_FORM_BYTES, MAX_FORM_MEMORY_SIZE=MAX_FORM_BYTES)
     site.url_map.converters["rest"] = _Rest
     site.url_map.merge_slashes = False
-    showing.install(site, app.backend.clock)
+    formatting.install(site, app.backend.clock)
     secret = cache(lambda: _secret(app.backend.store))
 
     @site.before_request

@@ -5,24 +5,25 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from onceward import telemetry
-from onceward.backends.ports import Check, Conflict, Delete, Entry, Mutation, Row, Span
-from onceward.dead_letters import copies, deliveries, incidents, notices, policy, records, views
+from onceward.alerts import delivery, messages, routing, sinks
+from onceward.dead_letters import incidents, records, views
 from onceward.dead_letters.records import Incident, Letter, incident_lane, incident_part, letter_part
 from onceward.dead_letters.settings import CHANNELS, DeadLetterSettings
 from onceward.dead_letters.topic import DIGEST, TICK, TYPE, LocalTopic
 from onceward.dead_letters.views import DeadLetter, DeadLetterDetail, IncidentView
-from onceward.effects.records import read_effects
+from onceward.effects.model import read_effects
 from onceward.errors import NotFound, Refused
-from onceward.records import unpack
 from onceward.runs.model import rank, thread_part
-from onceward.runs.view import EffectView
-from onceward.runs.waking import entries
+from onceward.runs.views import EffectView
+from onceward.runs.wakeups import entries
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import Check, Conflict, Delete, IndexEntry, KeyRange, Mutation, Row
 
 if TYPE_CHECKING:
     from onceward.app import App
 
 _PRUNED_AT_ONCE = 500
-_OWED = [deliveries.lane(name) for name in (*CHANNELS, policy.LOG, copies.FIRESTORE, copies.AUDIT)]
+_OWED = [delivery.lane(name) for name in (*CHANNELS, routing.LOG, sinks.FIRESTORE, sinks.AUDIT)]
 
 
 def _lane(status: str, lanes: dict[str, str]) -> str:
@@ -46,7 +47,7 @@ class Catalogue:
 
     def show(self, letter_id: str) -> DeadLetterDetail:
         letter, _ = records.load_letter(self.store, letter_id)
-        rows = self.store.read([Span.under(letter_part(letter.id))])
+        rows = self.store.read([KeyRange.under(letter_part(letter.id))])
         values = {row.key: row.value for row in rows}
         if records.DOCUMENT not in values:
             raise NotFound(f"no dead letter {letter_id!r}")
@@ -57,7 +58,7 @@ class Catalogue:
             effects = read_effects(self.store, thread_part(letter.thread_id), letter.run_number)
         return DeadLetterDetail(
             **views.facts(letter),
-            runbook=notices.runbook(self.settings, letter.kind),
+            runbook=messages.runbook(self.settings, letter.kind),
             document=unpack(values[records.DOCUMENT], dict[str, Any]),
             effects=[EffectView.of(record) for record in effects],
             message=unpack(values[records.MESSAGE], bytes) if records.MESSAGE in values else None,
@@ -66,7 +67,7 @@ class Catalogue:
         )
 
     def incidents(
-        self, status: str = "open", limit: int = 50, after: IncidentView | Entry | None = None
+        self, status: str = "open", limit: int = 50, after: IncidentView | IndexEntry | None = None
     ) -> list[IncidentView]:
         """Newest first. "open" takes in the recovering. `after` is the last one, or its position."""
         lane = _lane(status, {"open": records.ACTIVE, "resolved": records.RESOLVED})
@@ -86,14 +87,14 @@ class Catalogue:
         """
         parts = [entry.part for entry in entries(self.store, [records.thread_lane(thread_id)])]
         letters = [part for part in parts if part.startswith(letter_part(""))]
-        documents = copies.collection(self.settings, self.app.settings.spanner_database) if letters else None
+        documents = sinks.collection(self.settings, self.app.settings.spanner_database) if letters else None
         for part in parts:
             if documents and part in letters:
                 # The document's source goes first, so that it is not sent again. The row that leads
                 # here goes last, so that an erasure that fails halfway can be repeated.
-                self.store.commit([Delete(Span(part, records.DOCUMENT))])
+                self.store.commit([Delete(KeyRange(part, records.DOCUMENT))])
                 documents.delete(part.removeprefix(letter_part("")))
-            self.store.commit([Delete(Span.under(part))])
+            self.store.commit([Delete(KeyRange.under(part))])
         return len(letters)
 
     def sweep(self) -> None:
@@ -125,7 +126,7 @@ class Catalogue:
         lanes = [records.CLOSED, records.RESOLVED, records.PASSING]
         if old := self.store.scan(lanes, limit=_PRUNED_AT_ONCE, up_to=rank(before)):
             mutations: list[Mutation] = []
-            for row in self.store.read([Span(entry.part, entry.key) for entry in old]):
+            for row in self.store.read([KeyRange(entry.part, entry.key) for entry in old]):
                 if row.lane in lanes and row.rank <= rank(before):  # an incident may have opened again
                     mutations += [Check(row.part, row.key, row.version), *self._pruned(row)]
             with suppress(Conflict):
@@ -133,31 +134,31 @@ class Catalogue:
 
     def _pruned(self, row: Row) -> Sequence[Delete]:
         """Firestore keeps its document, so the rows by which `erase` finds that must stay."""
-        whole, links = Span.under(row.part), Span.under(row.part, records.THREADS)
-        if row.lane != records.CLOSED or not copies.to_firestore(self.backend, self.settings):
+        whole, links = KeyRange.under(row.part), KeyRange.under(row.part, records.THREADS)
+        if row.lane != records.CLOSED or not sinks.to_firestore(self.backend, self.settings):
             return [Delete(whole)]
         return [Delete(whole._replace(stop=links.start)), Delete(whole._replace(start=str(links.stop)))]
 
     def _letters(self, parts: Sequence[str]) -> list[Letter]:
         rows = {
-            row.part: row.value for row in self.store.read([Span(part, records.LETTER) for part in parts])
+            row.part: row.value for row in self.store.read([KeyRange(part, records.LETTER) for part in parts])
         }
         return [unpack(rows[part], Letter) for part in parts if part in rows]
 
     def _incidents(self, parts: Sequence[str]) -> list[IncidentView]:
         rows: dict[str, list[Any]] = {}
-        for row in self.store.read([Span.under(part) for part in parts]):
+        for row in self.store.read([KeyRange.under(part) for part in parts]):
             rows.setdefault(row.part, []).append(row)
         found = []
         for own, *sent in (rows[part] for part in parts if part in rows):
             it = unpack(own.value, Incident)
             count = incidents.count_open(self.store, it.id) if it.resolved_at is None else 0
-            episode = deliveries.DELIVERIES + incidents.subject(it.episode)
+            episode = delivery.DELIVERIES + incidents.subject(it.episode)
             found.append(
                 IncidentView(
                     it.id,
                     "open" if count else "recovering" if it.resolved_at is None else "resolved",
-                    policy.level(self.settings, it),
+                    routing.level(self.settings, it),
                     count,
                     it.graph,
                     it.kind,
@@ -166,9 +167,9 @@ class Catalogue:
                     views.moment(it.opened_at),
                     views.maybe(it.resolved_at),
                     it.raised_again,
-                    notices.runbook(self.settings, it.kind),
+                    messages.runbook(self.settings, it.kind),
                     views.deliveries_in(row for row in sent if row.key.startswith(episode)),
-                    Entry(own.rank, own.part, own.key),
+                    IndexEntry(own.rank, own.part, own.key),
                 )
             )
         return found
@@ -185,6 +186,6 @@ class Catalogue:
         start = None
         if after:
             position, letter_id = (after.position, after.id) if isinstance(after, DeadLetter) else after
-            start = Entry(position, letter_part(records.checked(letter_id, "dead letter")), "")
+            start = IndexEntry(position, letter_part(records.checked(letter_id, "dead letter")), "")
         page = self.store.scan([_letter_lane(status, incident)], limit=limit, after=start, descending=True)
         return [DeadLetter(**views.facts(letter)) for letter in self._letters([entry.part for entry in page])]

@@ -7,23 +7,23 @@ from functools import cached_property
 
 import msgspec
 
-from onceward.backends.ports import Backend, Unavailable
-from onceward.dead_letters import channels, copies
-from onceward.dead_letters.deliveries import Courier, lane
+from onceward.alerts import destinations, sinks
+from onceward.alerts.delivery import Courier, lane
 from onceward.dead_letters.documents import Prepare
 from onceward.dead_letters.incidents import Escalation
-from onceward.dead_letters.intake import GIVEN_UP, Event, Intake
+from onceward.dead_letters.intake import GIVEN_UP, Intake, RunEvent
 from onceward.dead_letters.records import Letter, incident_part, letter_part
 from onceward.dead_letters.settings import DeadLetterSettings
 from onceward.dead_letters.topic import DIGEST, TICK, TYPE
-from onceward.runs.events import DEAD_LETTER, DEAD_LETTER_CLOSED, RUN_WAITING
+from onceward.runs.outbox import DEAD_LETTER, DEAD_LETTER_CLOSED, RUN_WAITING
+from onceward.storage.ports import Backend, Unavailable
 
 
 class Consumer:
     def __init__(self, backend: Backend, prepare: Prepare, spanner_database: str | None = None) -> None:
         self.backend, self.settings = backend, DeadLetterSettings.load()
-        self._channels = channels.configured(self.settings)
-        self._documents = copies.collection(self.settings, spanner_database)
+        self._channels = destinations.configured(self.settings)
+        self._documents = sinks.collection(self.settings, spanner_database)
         self._escalation = Escalation(backend, self.settings, self._channels)
         self._intake = Intake(self._escalation, prepare)
 
@@ -72,7 +72,7 @@ class Consumer:
     @cached_property
     def _courier(self) -> Courier:
         return Courier(
-            self.backend, self._channels | copies.senders(self.backend.store, self.settings, self._documents)
+            self.backend, self._channels | sinks.senders(self.backend.store, self.settings, self._documents)
         )
 
 
@@ -82,13 +82,13 @@ def _type_of(attributes: Mapping[str, str]) -> str | None:
     return None if forwarded else attributes.get(TYPE)
 
 
-def _event(data: bytes) -> Event | None:
+def _event(data: bytes) -> RunEvent | None:
     try:
         fields = json.loads(
             data
         )  # unlike msgspec, it takes the half of a surrogate pair that an error may hold
         if isinstance(fields, dict) and isinstance(fields.get("version"), int) and fields["version"] > 1:
             raise Unavailable("an event is from a newer Onceward: upgrade the dead-letter function")
-        return msgspec.convert(fields, Event)
+        return msgspec.convert(fields, RunEvent)
     except (ValueError, RecursionError, msgspec.ValidationError):
         return None

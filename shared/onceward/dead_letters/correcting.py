@@ -6,26 +6,28 @@ from langgraph.constants import START
 from langgraph.errors import InvalidUpdateError
 
 from onceward.dead_letters.records import one_line
-from onceward.effects.records import read_effects
+from onceward.effects.model import read_effects
 from onceward.errors import Refused
-from onceward.runs.editing import images, update_state
+from onceward.runs.editing import snapshots, update_state
 from onceward.runs.thread import Change
-from onceward.runs.view import EffectView
-from onceward.stepping.image import header_of
-from onceward.stepping.program import Program
+from onceward.runs.views import EffectView
+from onceward.state.snapshot import header_of
+from onceward.stepping.prepared_graph import PreparedGraph
 
 
-def correct(change: Change, program: Program, values: Any, as_node: str | None) -> None:
+def correct(change: Change, prepared: PreparedGraph, values: Any, as_node: str | None) -> None:
     run = change.run
     if run.rolling_back:
         raise Refused("cannot correct the state of a run that is being rolled back")
     # LangGraph drops the keys that it does not know, and the run would die of the same cause.
-    if isinstance(values, dict) and (strange := [key for key in values if key not in program.graph.channels]):
+    if isinstance(values, dict) and (
+        strange := [key for key in values if key not in prepared.graph.channels]
+    ):
         raise Refused(f"the state of graph {run.graph!r} has no key {strange[0]!r}")
     stuck = set(run.cursor.next)
     since = None if as_node in stuck else _first_step_after(change, as_node)
     try:
-        update_state(change, program, values, as_node, None)
+        update_state(change, prepared, values, as_node, None)
     except (TypeError, ValueError, InvalidUpdateError) as error:
         raise Refused(f"cannot correct the state: {one_line(error, 400)}") from error
     if since is None or (since == run.steps and stuck <= set(run.cursor.next)):  # the step is replayed
@@ -45,7 +47,7 @@ def _first_step_after(change: Change, node: str | None) -> int | None:
     if node in (None, START):
         return 0 if node else change.run.steps
     later = None
-    for header in filter(None, map(header_of, images(change.thread))):
+    for header in filter(None, map(header_of, snapshots(change.thread))):
         if header.run == change.run.number and header.source == "loop" and header.ran:
             later = 0 if node in header.ran else None if later is None else later + 1
     return None if later is None else change.run.steps - later

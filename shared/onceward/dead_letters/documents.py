@@ -8,16 +8,16 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from onceward.backends.ports import Span, Unavailable
-from onceward.checkpoints.codec import decode, to_json
-from onceward.checkpoints.log import Log, frame_span
 from onceward.dead_letters.records import Letter, harmless, one_line
-from onceward.effects.records import read_effects
-from onceward.records import unpack
-from onceward.runs.model import RunRecord, Start, input_key
+from onceward.effects.model import read_effects
+from onceward.runs.model import RunInput, RunRecord, input_key
 from onceward.runs.thread import Thread
-from onceward.runs.view import EffectView
-from onceward.stepping.image import VALUE, header_of
+from onceward.runs.views import EffectView
+from onceward.state.codec import decode, to_json
+from onceward.state.frames import Log, frame_span
+from onceward.state.snapshot import VALUE, header_of
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import KeyRange, Unavailable
 
 Prepare = Callable[[str], object]
 
@@ -90,22 +90,22 @@ def of_run(
         except Exception:
             return "<not readable without its graph>"
 
-    spans = [Span(thread.part, input_key(run.number))]
+    spans = [KeyRange(thread.part, input_key(run.number))]
     rows = store.read([*spans, frame_span(thread.part, *run.frames)] if run.frames else spans)
     start = rows.pop() if rows and rows[-1].key == input_key(run.number) else None
-    image = Log().extend(rows).image
+    snapshot = Log().extend(rows).snapshot
     task = {
         "graph": letter.graph,
         "thread_id": thread.id,
         "request_id": run.request_id,
-        "input": _text(start and shown(unpack(start.value, Start).input), _LARGE),
+        "input": _text(start and shown(unpack(start.value, RunInput).input), _LARGE),
         "metadata": harmless(run.metadata, _MEDIUM),
     }
     checkpoint = None
-    if header := header_of(image):
+    if header := header_of(snapshot):
         values = {
             name.removeprefix(VALUE): shown(data)
-            for name, data in image.items()
+            for name, data in snapshot.items()
             if name.startswith(VALUE) and not name.startswith((VALUE + "branch:", VALUE + "__"))
         }
         following = [one_line(node, 100) for node in run.cursor.next[:20]]

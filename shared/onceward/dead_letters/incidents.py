@@ -4,8 +4,7 @@ from collections.abc import Collection, Iterator
 from datetime import datetime, timedelta
 from itertools import islice
 
-from onceward.backends.ports import Backend, Check, Delete, Mutation, Span, Store
-from onceward.dead_letters import deliveries, notices, policy
+from onceward.alerts import delivery, messages, routing
 from onceward.dead_letters.records import (
     ACTIVE,
     CLOSED,
@@ -22,9 +21,10 @@ from onceward.dead_letters.records import (
     write,
 )
 from onceward.dead_letters.settings import DeadLetterSettings
-from onceward.records import pack, unpack
 from onceward.runs.model import rank
-from onceward.runs.waking import entries
+from onceward.runs.wakeups import entries
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import Backend, Check, Delete, KeyRange, Mutation, Store
 
 _EPISODES_KEPT = 10
 
@@ -39,7 +39,7 @@ def count_open(store: Store, incident_id: str, limit: int = MOST) -> int:
 
 def active(store: Store) -> Iterator[Incident]:
     found = entries(store, [ACTIVE])
-    while page := [Span(entry.part, entry.key) for entry in islice(found, 200)]:
+    while page := [KeyRange(entry.part, entry.key) for entry in islice(found, 200)]:
         yield from (unpack(row.value, Incident) for row in store.read(page))
 
 
@@ -56,7 +56,7 @@ def join(store: Store, letter: Letter, reasons: list[str], now: float) -> tuple[
         new = Incident(
             letter.incident, letter.graph, letter.kind, letter.cause, letter.id, now, episode, reasons
         )
-        old = Span.under(part, f"{deliveries.DELIVERIES}{subject(episode - _EPISODES_KEPT)}/")
+        old = KeyRange.under(part, f"{delivery.DELIVERIES}{subject(episode - _EPISODES_KEPT)}/")
         return new, [new.write(was), Delete(old)]
     fresh = [reason for reason in reasons if reason not in found.reasons]
     if not fresh and found.quiet_since is None:
@@ -77,7 +77,7 @@ class Escalation:
         blamed = None
         # Many small incidents can make a backlog together. The largest pages for them all.
         if (
-            not any(policy.BACKLOG in each.reasons and each.quiet_since is None for each in found)
+            not any(routing.BACKLOG in each.reasons and each.quiet_since is None for each in found)
             and self.store.count([OPEN], limit=self.settings.page_open + 1) > self.settings.page_open
         ):
             blamed = max(found, key=lambda each: count_open(self.store, each.id), default=None)
@@ -110,7 +110,7 @@ class Escalation:
 
     def _advance(self, incident: Incident, backlog: bool) -> None:
         settings, now = self.settings, self.backend.clock.now()
-        steps = policy.thresholds(settings)
+        steps = routing.thresholds(settings)
         count = count_open(self.store, incident.id, 1 if incident.peak >= steps[-1] else steps[-1])
         if not count:
             if incident.quiet_since is None:
@@ -121,26 +121,26 @@ class Escalation:
             return
         incident.quiet_since = None
         incident.peak = max([incident.peak, *(step for step in steps if step <= count)])
-        if (backlog or incident.peak > settings.page_open) and policy.BACKLOG not in incident.reasons:
-            incident.reasons = [*incident.reasons, policy.BACKLOG]
+        if (backlog or incident.peak > settings.page_open) and routing.BACKLOG not in incident.reasons:
+            incident.reasons = [*incident.reasons, routing.BACKLOG]
         if incident.reasons and incident.paged_at is None:
             incident.paged_at = now
         elif incident.paged_at is not None and now >= incident.paged_at + settings.page_again_seconds:
             incident.paged_at, incident.raised_again = now, incident.raised_again + 1
 
     def _tell(self, incident: Incident) -> list[Mutation]:
-        stages = policy.stages(self.settings, incident, self.working)
+        stages = routing.stages(self.settings, incident, self.working)
         news = {channel: stage for channel, stage in stages.items() if incident.told.get(channel) != stage}
         count = count_open(self.store, incident.id) if news else 0
-        mention = policy.mentions(self.settings, incident, self.working)
+        mention = routing.mentions(self.settings, incident, self.working)
         incident.told = incident.told | news
         return [
-            deliveries.latest(
+            delivery.latest(
                 self.backend,
                 incident_part(incident.id),
                 subject(incident.episode),
                 channel,
-                pack(notices.of_incident(self.settings, incident, stage, count, mention)),
+                pack(messages.of_incident(self.settings, incident, stage, count, mention)),
             )
             for channel, stage in news.items()
         ]
@@ -159,13 +159,13 @@ class Escalation:
 
         def plan() -> list[Mutation]:
             # By channel, as a process that lacks the channels' settings may have come first.
-            told = {deliveries.channel_of(row.key) for row in self.store.read([Span.under(part)])}
-            channels = [it for it in policy.digest_channels(self.settings, self.working) if it not in told]
+            told = {delivery.channel_of(row.key) for row in self.store.read([KeyRange.under(part)])}
+            channels = [it for it in routing.digest_channels(self.settings, self.working) if it not in told]
             found = active(self.store) if channels else ()
             if not (counted := [(count, it) for it in found if (count := count_open(self.store, it.id))]):
                 return []
-            notice = pack(notices.of_digest(self.settings, day, counted))
-            owed = [deliveries.first(part, "digest", channel, notice, now) for channel in channels]
+            notice = pack(messages.of_digest(self.settings, day, counted))
+            owed = [delivery.first(part, "digest", channel, notice, now) for channel in channels]
             return owed if told else [write(part, "digest", None, 0, PASSING, now), *owed]
 
         transact(self.store, plan)

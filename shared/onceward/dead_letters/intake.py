@@ -9,8 +9,8 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from onceward.backends.ports import Check, Mutation, Put, Row, Span
-from onceward.dead_letters import copies, deliveries, documents, incidents, notices, policy
+from onceward.alerts import delivery, messages, routing, sinks
+from onceward.dead_letters import documents, incidents
 from onceward.dead_letters.records import (
     DOCUMENT,
     LETTER,
@@ -27,17 +27,18 @@ from onceward.dead_letters.records import (
     transact,
     write,
 )
-from onceward.effects.records import digest
-from onceward.records import pack
+from onceward.effects.model import digest
 from onceward.runs.model import HEAD, Failure, RunRecord
 from onceward.runs.submit import checked_id
 from onceward.runs.thread import Thread
+from onceward.storage.envelope import pack
+from onceward.storage.ports import Check, KeyRange, Mutation, Put, Row
 
 GIVEN_UP = "CloudPubSubDeadLetterSource"  # starts the names of the attributes that Pub/Sub adds
 _Id = Annotated[str, msgspec.Meta(pattern=r"^[\w-]{1,80}\Z")]
 
 
-class Event(msgspec.Struct):
+class RunEvent(msgspec.Struct):
     """One from `runs.events`."""
 
     event_id: _Id
@@ -69,7 +70,7 @@ class Intake:
         self.escalation, self.prepare = escalation, prepare
         self.backend, self.store, self.settings = escalation.backend, escalation.store, escalation.settings
 
-    def died(self, event: Event, failure: Failure) -> Letter | None:
+    def died(self, event: RunEvent, failure: Failure) -> Letter | None:
         kind, cause, graph = one_line(failure["kind"]), one_line(failure["cause"]), one_line(event.graph)
         letter = Letter(
             event.id,
@@ -131,27 +132,27 @@ class Intake:
 
         transact(self.store, plan)
 
-    def waiting(self, event: Event, channels: list[str]) -> str:
+    def waiting(self, event: RunEvent, channels: list[str]) -> str:
         """Returns the part that holds the deliveries."""
         part, now = f"dw/{event.event_id}", self.backend.clock.now()
 
         def plan() -> list[Mutation]:
             _, run = self._run(event)
-            if run is None or run.status != "waiting" or self.store.read([Span(part, "notice")]):
+            if run is None or run.status != "waiting" or self.store.read([KeyRange(part, "notice")]):
                 return []
-            notice = pack(notices.of_approval(self.settings, event.event_id, event.graph, event.thread_id))
-            owed = [deliveries.first(part, "approval", channel, notice, now) for channel in channels]
+            notice = pack(messages.of_approval(self.settings, event.event_id, event.graph, event.thread_id))
+            owed = [delivery.first(part, "approval", channel, notice, now) for channel in channels]
             return [write(part, "notice", None, 0, PASSING, now), belongs(part, event.thread_id), *owed]
 
         transact(self.store, plan)
         return part
 
     def _closing(self, letter: Letter) -> list[Mutation]:
-        return copies.trail(
+        return sinks.trail(
             self.backend, self.settings, letter, Action("closed", letter.how, letter.closed_at or 0)
         )
 
-    def _run(self, event: Event) -> tuple[Thread, RunRecord | None]:
+    def _run(self, event: RunEvent) -> tuple[Thread, RunRecord | None]:
         thread = Thread(self.backend, event.thread_id)
         thread.load()
         run = thread.run(event.run_number) if thread.found and not thread.head.archived else None
@@ -170,9 +171,7 @@ class Intake:
             letter = replace(new, closed_at=found.closed_at, how=found.how) if found else letter
             mutations = [
                 *letter.writes(was),
-                *copies.trail(
-                    self.backend, self.settings, letter, Action("opened", "opened", new.created_at)
-                ),
+                *sinks.trail(self.backend, self.settings, letter, Action("opened", "opened", new.created_at)),
             ]
             if letter.how:
                 mutations += self._closing(letter)
@@ -180,14 +179,14 @@ class Intake:
                 # A run may die of something else, such as a crash, with a call still in the air.
                 doubt = any(it["state"] in ("sending", "unknown") for it in document["effects"])
                 kinds = [letter.kind, *["effect_in_doubt"] * doubt]
-                reasons = policy.reasons_to_page(self.settings, kinds, json.loads(letter.metadata))
+                reasons = routing.reasons_to_page(self.settings, kinds, json.loads(letter.metadata))
                 incident, joining = incidents.join(self.store, letter, reasons, now)
-                document["escalation_level"] = policy.level(self.settings, incident)
+                document["escalation_level"] = routing.level(self.settings, incident)
                 mutations += joining
             if letter.thread_id:
                 mutations.append(belongs(part, letter.thread_id))
-            if copies.to_firestore(self.backend, self.settings):
-                mutations.append(deliveries.first(part, DOCUMENT, copies.FIRESTORE, new.id.encode(), now))
+            if sinks.to_firestore(self.backend, self.settings):
+                mutations.append(delivery.first(part, DOCUMENT, sinks.FIRESTORE, new.id.encode(), now))
             return [*mutations, Put(Row(part, DOCUMENT, pack(document))), seen.also]
 
         transact(self.store, plan)

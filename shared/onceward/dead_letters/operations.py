@@ -15,20 +15,21 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from onceward.backends.ports import Check, Mutation, Span
-from onceward.checkpoints.codec import fingerprint
-from onceward.dead_letters import copies, incidents, records, views
+from onceward.alerts import sinks
+from onceward.dead_letters import incidents, records, views
 from onceward.dead_letters.catalogue import Catalogue
 from onceward.dead_letters.records import Action, Letter, letter_part, transact
-from onceward.dead_letters.views import DeadLetter, Outcome
-from onceward.effects.records import digest, read_effects
+from onceward.dead_letters.views import DeadLetter, IncidentResult
+from onceward.effects.model import digest, read_effects
 from onceward.errors import OncewardError, Refused
-from onceward.records import unpack
-from onceward.runs import control, events, status, waking
+from onceward.runs import commands, outbox, status, wakeups
 from onceward.runs.model import RunRecord
 from onceward.runs.submit import Archived
 from onceward.runs.thread import Change, Thread
-from onceward.runs.view import EffectView
+from onceward.runs.views import EffectView
+from onceward.state.codec import fingerprint
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import Check, KeyRange, Mutation
 
 Edit = Callable[[Change, RunRecord], None]
 Progress = Callable[[DeadLetter], object]
@@ -95,8 +96,8 @@ class DeadLetters(Catalogue):
 
             _require_dead(run)
             _require_settled(change, run, "correct the state")
-            correct(change, self.app.worker.program(run.graph), values, as_node)
-            control.retry(change)
+            correct(change, self.app.worker.prepared(run.graph), values, as_node)
+            commands.retry(change)
 
         mark = fingerprint((values, as_node), name="the corrected state").hex()
         return self._act(letter.id, _request("retried", by, why, "with corrected state", mark), edit)
@@ -104,7 +105,7 @@ class DeadLetters(Catalogue):
     def settle(
         self,
         letter_id: str,
-        verdict: control.Verdict,
+        verdict: commands.Verdict,
         *,
         result: Any = None,
         effect_id: str | None = None,
@@ -123,7 +124,7 @@ class DeadLetters(Catalogue):
                 known = record.id == effect_id and record.state == verdict == "applied"
                 if known and fingerprint(EffectView.of(record).result, name="the result") != mark:
                     raise Refused(f"effect {record.id} is already known to be applied, with another result")
-            control.settle(change, run.number, effect_id, verdict, result)
+            commands.settle(change, run.number, effect_id, verdict, result)
 
         request = _request("settled", by, why, records.one_line(f"{effect_id or 'the effect'}: {verdict}"))
         return self._act(letter_id, request, edit, once=digest(verdict, effect_id, mark))
@@ -133,7 +134,7 @@ class DeadLetters(Catalogue):
 
         def edit(change: Change, run: RunRecord) -> None:
             status.close_dead_letter(change, run, "rolled_back")
-            control.roll_back(change, run.number)
+            commands.roll_back(change, run.number)
 
         return self._act(letter_id, _request("rolled_back", by, why), edit)
 
@@ -150,7 +151,7 @@ class DeadLetters(Catalogue):
         by: str | None = None,
         why: str = "",
         progress: Progress | None = None,
-    ) -> Outcome:
+    ) -> IncidentResult:
         """Retry those made `before` (by default, now), oldest first, falling due at `rate` a second."""
         per_second = self.settings.retry_rate if rate is None else rate
         if not per_second >= _SLOWEST_RATE:
@@ -169,7 +170,7 @@ class DeadLetters(Catalogue):
                 last_due = start + (len(page) - 1) / per_second
                 yield [(letter, start + place / per_second) for place, letter in enumerate(page)]
 
-        return Outcome(*self._each(paced(), retry, progress), views.maybe(last_due))
+        return IncidentResult(*self._each(paced(), retry, progress), views.maybe(last_due))
 
     def dismiss_incident(
         self,
@@ -179,10 +180,10 @@ class DeadLetters(Catalogue):
         by: str | None = None,
         why: str = "",
         progress: Progress | None = None,
-    ) -> Outcome:
+    ) -> IncidentResult:
         request = _request("dismissed", by, why, "with its incident")
         pages = ([(letter, 0.0) for letter in page] for page in self._pages(incident_id, before))
-        return Outcome(
+        return IncidentResult(
             *self._each(pages, lambda letter, _: self._act(letter.id, request, _dismiss), progress)
         )
 
@@ -195,7 +196,7 @@ class DeadLetters(Catalogue):
             nonlocal thread, letter
             letter, was = records.load_letter(self.store, letter_id)
             found, part = letter, letter_part(letter_id)
-            if once and self.store.read([Span(part, records.ACTIONS + once)]):
+            if once and self.store.read([KeyRange(part, records.ACTIONS + once)]):
                 return []
             if found.closed_at is not None:
                 if once or (found.how, found.correction) != (request.action, request.correction):
@@ -203,7 +204,7 @@ class DeadLetters(Catalogue):
                 return []
 
             def conclude(now: float, closing: bool) -> tuple[Letter, list[Mutation]]:
-                trail = copies.trail(self.backend, self.settings, found, request.at(now, once or "closed"))
+                trail = sinks.trail(self.backend, self.settings, found, request.at(now, once or "closed"))
                 if not closing:
                     return found, [Check(part, records.LETTER, was), *trail]
                 closed = replace(found, closed_at=now, how=request.action, correction=request.correction)
@@ -242,7 +243,7 @@ class DeadLetters(Catalogue):
 
         transact(self.store, plan)
         if thread:
-            waking.announce(thread)
+            wakeups.announce(thread)
         return DeadLetter(**views.facts(letter))
 
     def _resubmit(
@@ -251,7 +252,7 @@ class DeadLetters(Catalogue):
         from onceward.dead_letters.resubmitting import resubmit
 
         def trail(closed: Letter) -> list[Mutation]:
-            return copies.trail(self.backend, self.settings, closed, request.at(closed.closed_at or 0))
+            return sinks.trail(self.backend, self.settings, closed, request.at(closed.closed_at or 0))
 
         return DeadLetter(**views.facts(resubmit(self.app, letter, message, due, trail)))
 
@@ -259,7 +260,7 @@ class DeadLetters(Catalogue):
         """The cut-off keeps a run that dies again from coming round again."""
         lane = records.incident_lane(records.OPEN, self.incident(incident_id).id)
         cut_off = self.backend.clock.now() if before is None else before.timestamp() + 1e-6
-        found = waking.entries(self.store, [lane], cut_off)
+        found = wakeups.entries(self.store, [lane], cut_off)
         while parts := [entry.part for entry in islice(found, _PAGE)]:
             yield self._letters(parts)
 
@@ -321,7 +322,7 @@ def _is_gone(thread: Thread, letter: Letter) -> bool:
 
 def _closes(change: Change) -> bool:
     return any(
-        json.loads(unpack(row.value, str))["type"] == events.DEAD_LETTER_CLOSED for row in change.events
+        json.loads(unpack(row.value, str))["type"] == outbox.DEAD_LETTER_CLOSED for row in change.events
     )
 
 
@@ -338,7 +339,7 @@ def _require_settled(change: Change, run: RunRecord, verb: str) -> None:
 
 def _retry(change: Change, run: RunRecord, due: float = 0) -> None:
     _require_dead(run)
-    control.retry(change)
+    commands.retry(change)
     for slot in run.slots:
         if slot.due is not None:
             slot.due = max(slot.due, due)
@@ -348,5 +349,5 @@ def _dismiss(change: Change, run: RunRecord) -> None:
     _require_settled(change, run, "dismiss")
     status.close_dead_letter(change, run, "dismissed")
     if not run.finished:
-        control.cancel(change, run.number)
+        commands.cancel(change, run.number)
     change.save(run)

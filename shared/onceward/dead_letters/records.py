@@ -11,22 +11,22 @@ from typing import Literal, TypeVar
 
 from msgspec import Struct
 
-from onceward.backends.ports import (
+from onceward.effects.model import digest
+from onceward.errors import NotFound, Refused
+from onceward.runs.model import rank
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import (
     Conflict,
     Insert,
+    KeyRange,
     Mutation,
     Put,
     Row,
-    Span,
     Store,
     Swap,
     Unavailable,
     new_version,
 )
-from onceward.effects.records import digest
-from onceward.errors import NotFound, Refused
-from onceward.records import pack, unpack
-from onceward.runs.model import rank
 
 T = TypeVar("T")
 Level = Literal["digest", "notify", "page"]
@@ -80,7 +80,7 @@ def write(part: str, key: str, record: object, was: int, lane: str | None, at: f
 
 
 def read(store: Store, part: str, key: str, shape: type[T]) -> tuple[T | None, int]:
-    rows = store.read([Span(part, key)])
+    rows = store.read([KeyRange(part, key)])
     return (unpack(rows[0].value, shape), rows[0].version) if rows else (None, 0)
 
 

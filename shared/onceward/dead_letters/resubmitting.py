@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from onceward.backends.ports import Mutation, Put, Row
 from onceward.dead_letters.records import (
     CORRECTED,
     MESSAGE,
@@ -21,10 +20,11 @@ from onceward.dead_letters.records import (
     too_late,
     transact,
 )
-from onceward.effects.records import digest
+from onceward.effects.model import digest
 from onceward.errors import OncewardError
-from onceward.messages import read_start
-from onceward.records import pack
+from onceward.runs.start_message import read_start
+from onceward.storage.envelope import pack
+from onceward.storage.ports import Mutation, Put, Row
 
 if TYPE_CHECKING:
     from onceward.app import App

@@ -9,8 +9,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from onceward.backends.ports import Backend, Unavailable
 from onceward.errors import OncewardError
+from onceward.storage.ports import Backend, Unavailable
 
 if TYPE_CHECKING:
     from onceward.dead_letters.consumer import Consumer

@@ -6,12 +6,12 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from onceward.backends.ports import Entry, Row
-from onceward.dead_letters.deliveries import DELIVERIES, Delivery, channel_of
+from onceward.alerts.delivery import DELIVERIES, Delivery, channel_of
 from onceward.dead_letters.records import Action, Letter, Level
-from onceward.records import unpack
 from onceward.runs.model import rank
-from onceward.runs.view import EffectView
+from onceward.runs.views import EffectView
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import IndexEntry, Row
 
 
 def moment(at: float) -> datetime:
@@ -97,11 +97,11 @@ class IncidentView:
     raised_again: int
     runbook: str
     deliveries: list[DeliveryView]
-    position: Entry = field(repr=False)
+    position: IndexEntry = field(repr=False)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class IncidentResult:
     """Of an operation on a whole incident."""
 
     done: int

@@ -11,22 +11,22 @@ from langgraph.errors import GraphInterrupt
 from msgspec.structs import replace
 
 from onceward import telemetry
-from onceward.backends.ports import Conflict, Mutation, Unavailable
-from onceward.checkpoints.codec import encode, fingerprint
 from onceward.effects import results
-from onceward.effects.injected import steady
+from onceward.effects.arguments import steady
 from onceward.effects.journal import under
-from onceward.effects.places import Place, diverged, in_doubt
-from onceward.effects.records import EffectRecord, KeyRecord, Path, digest, read_key, write_key
-from onceward.effects.terms import Terms
+from onceward.effects.model import EffectRecord, KeyRecord, Path, digest, read_key, write_key
+from onceward.effects.position import Position, diverged, in_doubt
+from onceward.effects.spec import EffectSpec
 from onceward.errors import Fatal, Halt, LeaseLost, NotApplied, OncewardError, Postponed, Unstorable
-from onceward.flow import Flow
-from onceward.text import describe, storable
+from onceward.state.codec import encode, fingerprint
+from onceward.storage.ports import Conflict, Mutation, Unavailable
+from onceward.util.bridge import Bridge
+from onceward.util.text import describe, storable
 
 current_key: ContextVar[str | None] = ContextVar("onceward_key", default=None)
 Send = Callable[[], Awaitable[Any]]
-sender: ContextVar[Callable[[Terms, EffectRecord, Send], Awaitable[Any]]] = ContextVar(
-    "onceward_sender", default=lambda terms, record, send: send()
+sender: ContextVar[Callable[[EffectSpec, EffectRecord, Send], Awaitable[Any]]] = ContextVar(
+    "onceward_sender", default=lambda spec, record, send: send()
 )
 """Wraps each send. The crash test counts sends and kills runs through it."""
 
@@ -43,40 +43,40 @@ class KeyMismatch(Fatal):
     kind = "key_mismatch"
 
 
-class Call:
+class EffectCall:
     def __init__(
         self,
-        terms: Terms,
-        place: Place,
-        flow: Flow,
+        spec: EffectSpec,
+        position: Position,
+        bridge: Bridge,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         identity: Mapping[str, Any],
         business_key: Any = None,
     ) -> None:
-        self.terms, self.place, self.flow, self.args, self.kwargs = terms, place, flow, args, kwargs
-        self.task, self.journal, self.clock = place.task, place.task.journal, place.backend.clock
-        self.label = terms.name.rpartition(".")[2]
+        self.spec, self.position, self.bridge, self.args, self.kwargs = spec, position, bridge, args, kwargs
+        self.task, self.journal, self.clock = position.task, position.task.journal, position.backend.clock
+        self.label = spec.name.rpartition(".")[2]
         what = f"the arguments of {self.label}"
         self.arguments = encode(dict(identity), name=what)
         self.fingerprint = fingerprint(steady(dict(identity)), name=what)
-        self.id = place.identify("effect", terms.name, self.fingerprint)
+        self.id = position.identify("effect", spec.name, self.fingerprint)
         self._intending = threading.Lock()
         self._intent: EffectRecord | None = None
         self._withdrawn = False
         self.business = ""
         if business_key is not None:
             self.business = "k/" + digest(
-                terms.name, fingerprint(business_key, name=f"the key of {self.label}")
+                spec.name, fingerprint(business_key, name=f"the key of {self.label}")
             )
 
     async def perform(self) -> Any:
-        async with self.place.calling(self.id, self.flow):
+        async with self.position.calling(self.id, self.bridge):
             return await self._perform()
 
     async def _perform(self) -> Any:
         record = self._meet()
-        self.place.check()
+        self.position.check()
         try:
             if record and record.in_doubt:
                 record = await self._settle(record)
@@ -85,17 +85,17 @@ class Call:
             if record is None or record.in_doubt or (record.state == "not_applied" and record.released):
                 return await self._send(record)
         except LeaseLost as lost:
-            self.place.stop(lost, block=True)
+            self.position.stop(lost, block=True)
         except Unavailable as error:
-            self.place.block(error)
+            self.position.block(error)
         return self._replay(record)
 
     def _meet(self) -> EffectRecord | None:
         with self.journal.lock:
             record = self.journal.records.get(self.id)
             if record is None or record.released:
-                kept = [r for r in self.task.records_ahead() if r.kept and r.name == self.terms.name]
-                record = min(kept, key=lambda r: (r.path != self.place.path, r.order), default=record)
+                kept = [r for r in self.task.records_ahead() if r.kept and r.name == self.spec.name]
+                record = min(kept, key=lambda r: (r.path != self.position.path, r.order), default=record)
             self.task.ahead.discard(record.id if record else self.id)
         return record
 
@@ -108,7 +108,7 @@ class Call:
         try:
             return results.restore(record.result, f"the result of {self.label}")
         except Unstorable as error:
-            self.place.block(error)
+            self.position.block(error)
 
     async def _settle(self, record: EffectRecord) -> EffectRecord:
         """Returns the outcome, or the record still in doubt if sending it again is safe."""
@@ -117,13 +117,13 @@ class Call:
             record = self.journal.update(replace(record, state="unknown", doubted_at=now))
         if record.kept:
             self._give_up(record, "its arguments have changed since")
-        lifetime = self.terms.key_lifetime
-        if self.terms.key_holds(now - record.first_sent_at):
+        lifetime = self.spec.key_lifetime
+        if self.spec.key_holds(now - record.first_sent_at):
             return record
-        if self.terms.lookup is None:
+        if self.spec.lookup is None:
             self._give_up(record, "its key has expired" if lifetime else "its receiver cannot be asked")
         try:
-            found = await self.flow.call(self.terms.lookup, *self.args, **self.kwargs)
+            found = await self.bridge.call(self.spec.lookup, *self.args, **self.kwargs)
         except BaseException as error:
             self._block(Unknown(f"the look-up for {self.label} failed: {describe(error)}"), error)
         if found is not None:
@@ -133,31 +133,31 @@ class Call:
                 )
             telemetry.count("onceward_duplicates_suppressed_total", node=self.task.node)
             return self.journal.update(replace(record, state="applied", result=self._result(record, found)))
-        if self.terms.settle_after is None:
+        if self.spec.settle_after is None:
             self._give_up(record, "its look-up found nothing, and it declares no settle_after")
         # Judged by the time before the look-up: the request could land while that is under way.
-        if now < (settled := record.doubted_at + self.terms.settle_after):
-            self.place.stop(Postponed(settled, f"waiting to look up {self.label} again"), block=True)
+        if now < (settled := record.doubted_at + self.spec.settle_after):
+            self.position.stop(Postponed(settled, f"waiting to look up {self.label} again"), block=True)
         return self.journal.update(replace(record, state="not_applied", retryable=True, released=True))
 
     async def _send(self, old: EffectRecord | None) -> Any:
         if old is None or not old.in_doubt:
-            await self._await_replay((*self.place.path, old.id if old else self.id))
+            await self._await_replay((*self.position.path, old.id if old else self.id))
         try:
-            record = await self.flow.blocking(self._intend, old)
+            record = await self.bridge.blocking(self._intend, old)
         except BaseException:
             self._withdraw(old)
             raise
         if record.state == "applied":
             return self._replay(record)
         again = old is not None and old.in_doubt
-        body = Place(self.task, (*self.place.path, record.id), self.place)
+        body = Position(self.task, (*self.position.path, record.id), self.position)
         token = current_key.set(record.key)
-        refusals: tuple[type[BaseException], ...] = (NotApplied, *self.terms.not_applied)
-        send = partial(self.flow.call, self.terms.function, *self.args, **self.kwargs)
+        refusals: tuple[type[BaseException], ...] = (NotApplied, *self.spec.not_applied)
+        send = partial(self.bridge.call, self.spec.function, *self.args, **self.kwargs)
         try:
             with body.entered(), telemetry.span("effect", effect=self.label):
-                value = await sender.get()(self.terms, record, send)
+                value = await sender.get()(self.spec, record, send)
             if body.halt:  # of an effect inside it, and swallowed
                 raise body.halt
             if results.says_nothing(value, again=again):
@@ -184,24 +184,26 @@ class Call:
         began = self.clock.now()
         while unmet := [record for record in self.task.unmet() if not under(record.path, body)]:
             if self.clock.now() - began > _MEET_SECONDS + 2 * max(record.reached_after for record in unmet):
-                self.place.block(diverged(unmet, f"it now calls {self.label} with other arguments or first"))
-            await self.flow.sleep(self.clock, 0.02)
-            self.place.check()
+                self.position.block(
+                    diverged(unmet, f"it now calls {self.label} with other arguments or first")
+                )
+            await self.bridge.sleep(self.clock, 0.02)
+            self.position.check()
 
     def _intend(self, old: EffectRecord | None) -> EffectRecord:
         with self._intending:
             if self._withdrawn:
                 raise Unknown(f"{self.label} was cancelled")
-            self.place.check()
+            self.position.check()
             self.task.commit_to_its_course(old.id if old else self.id)
             record = self._store_intent(old)
             if record.state == "applied":
                 return record
             self._intent = record
             self.journal.fence.confirm()  # a worker can freeze between the write and the send
-            self.place.check()
-            if old and old.in_doubt and not self.terms.key_holds(self.clock.now() - old.first_sent_at):
-                self.place.block(Unknown(f"the key of {self.label} has expired"))
+            self.position.check()
+            if old and old.in_doubt and not self.spec.key_holds(self.clock.now() - old.first_sent_at):
+                self.position.block(Unknown(f"the key of {self.label} has expired"))
             return record
 
     def _store_intent(self, old: EffectRecord | None) -> EffectRecord:
@@ -212,7 +214,7 @@ class Call:
             with suppress(Conflict):  # another run took the business key first
                 self.journal.intend(record, claim)
                 return record
-        return self.place.block(Unknown(f"the intent to call {self.label} could not be stored"))
+        return self.position.block(Unknown(f"the intent to call {self.label} could not be stored"))
 
     def _withdraw(self, old: EffectRecord | None) -> None:
         """Nothing will be sent. A cancellation does not stop the thread that stores the intent."""
@@ -230,19 +232,19 @@ class Call:
             return replace(old, state="sending", sends=old.sends + 1)
         return EffectRecord(
             id=old.id if old else self.id,
-            name=self.terms.name,
+            name=self.spec.name,
             node=self.task.node,
             run=self.journal.run,
             step=self.journal.step,
             order=self.journal.next_order(),
-            path=self.place.path,
+            path=self.position.path,
             arguments=self.arguments,
             key=self.id,
             state="sending",
             reached_after=now - self.task.started_at,
             sends=old.sends + 1 if old else 1,
             first_sent_at=now,
-            undoable=self.terms.undo is not None,
+            undoable=self.spec.undo is not None,
             business=self.business,
             fingerprint=self.fingerprint,
         )
@@ -253,7 +255,7 @@ class Call:
             return record, []
         if self.journal.touches(record.business):
             self.journal.fence.write()
-        key, version = read_key(self.place.backend.store, record.business)
+        key, version = read_key(self.position.backend.store, record.business)
         now = self.clock.now()
         if key and key.state != "free":
             if not key.thread:
@@ -269,7 +271,7 @@ class Call:
             if key.state == "owned":
                 until = now + min(max((now - key.since) / 2, 0.2), 60)
                 reason = f"another call of {self.label} holds this business key"
-                self.place.stop(Postponed(until, reason, patience=_KEY_PATIENCE))
+                self.position.stop(Postponed(until, reason, patience=_KEY_PATIENCE))
             telemetry.count("onceward_duplicates_suppressed_total", node=self.task.node)
             return replace(record, state="applied", result=key.result, shared=True, sends=0), []
         generation = key.generation if key else 0
@@ -287,8 +289,8 @@ class Call:
     async def _land(self, record: EffectRecord) -> None:
         self.journal.land(record)
         # With a key, a lost outcome can be had again, so it waits for the step's own commit.
-        if self.terms.key_lifetime is None:
-            await self.flow.blocking(self.journal.fence.write)
+        if self.spec.key_lifetime is None:
+            await self.bridge.blocking(self.journal.fence.write)
 
     def _doubt(self, record: EffectRecord, error: BaseException) -> NoReturn:
         reason = describe(error)
@@ -296,21 +298,21 @@ class Call:
         self.journal.land(record)
         if isinstance(error, GraphInterrupt):
             self._give_up(record, "it called interrupt(), which belongs before the effect and not inside it")
-        if self.terms.key_lifetime is None and self.terms.lookup is None:
+        if self.spec.key_lifetime is None and self.spec.lookup is None:
             telemetry.count("onceward_effects_in_doubt_total", node=self.task.node)
             self._block(in_doubt(record, reason), error)
         self._block(Unknown(f"{self.label} ended with an unknown outcome: {reason}"), error)
 
     def _block(self, why: Exception, error: BaseException) -> NoReturn:
         try:
-            self.place.block(why)
+            self.position.block(why)
         except Halt as halt:
             # A cancellation or an exit goes on its way; the task is blocked all the same.
             raise (halt if isinstance(error, Exception) else error) from None
 
     def _give_up(self, record: EffectRecord, why: str) -> NoReturn:
         telemetry.count("onceward_effects_in_doubt_total", node=self.task.node)
-        self.place.block(in_doubt(record, why))
+        self.position.block(in_doubt(record, why))
 
     @staticmethod
     def _tagged(refusal: NotApplied, record: EffectRecord) -> NotApplied:

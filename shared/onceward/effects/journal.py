@@ -7,8 +7,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
-from onceward.backends.ports import Backend, Delete, Mutation, Put, Row, Span, Swap, new_version
-from onceward.effects.records import (
+from onceward.effects.model import (
     LATE,
     MEMO,
     EffectRecord,
@@ -19,7 +18,8 @@ from onceward.effects.records import (
     kind_of,
 )
 from onceward.errors import LeaseLost
-from onceward.records import pack, unpack
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import Backend, Delete, KeyRange, Mutation, Put, Row, Swap, new_version
 
 NOTES = "n/"
 
@@ -161,7 +161,7 @@ class Journal:
             del self._waiting[: len(mutations)], self._unsaved[:mark]
 
     def forget_memos(self) -> Delete:
-        return Delete(Span.under(self.part, journal_prefix(self.run, self.step) + MEMO))
+        return Delete(KeyRange.under(self.part, journal_prefix(self.run, self.step) + MEMO))
 
     def end(self) -> None:
         """No fenced write will follow, so store the outcomes of this worker's sends without the lease."""

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from onceward.checkpoints.codec import decode, encode
+from onceward.state.codec import decode, encode
 
 _RESPONSE = "__onceward_response__"
 # The body is stored decoded, and a cookie may be a credential. Nothing of the request is kept.

@@ -4,16 +4,16 @@ import inspect
 
 from msgspec.structs import replace
 
-from onceward.backends.ports import Put
-from onceward.checkpoints.codec import decode
 from onceward.effects import results
-from onceward.effects.declare import declared
-from onceward.effects.injected import Identity
+from onceward.effects.arguments import Identity
+from onceward.effects.decorator import declared
 from onceward.effects.journal import Journal
-from onceward.effects.places import Place, Task
-from onceward.effects.records import EffectRecord, read_key, write_key
+from onceward.effects.model import EffectRecord, read_key, write_key
+from onceward.effects.position import Position, RootTask
 from onceward.errors import Fatal
-from onceward.flow import Flow, is_async
+from onceward.state.codec import decode
+from onceward.storage.ports import Put
+from onceward.util.bridge import Bridge, is_async
 
 _TASK = "undo "
 
@@ -25,23 +25,23 @@ def needs_undo(record: EffectRecord) -> bool:
 
 def is_awaited(record: EffectRecord) -> bool:
     """Whether its undo must run on the graphs' event loop, to which its clients belong."""
-    terms = declared.get(record.name)
-    return bool(terms and terms.undo and is_async(terms.undo))
+    spec = declared.get(record.name)
+    return bool(spec and spec.undo and is_async(spec.undo))
 
 
-async def undo(record: EffectRecord, journal: Journal, flow: Flow) -> EffectRecord:
+async def undo(record: EffectRecord, journal: Journal, bridge: Bridge) -> EffectRecord:
     """Returns the record to commit with the step."""
-    terms = declared.get(record.name)
-    if terms is None or terms.undo is None:
+    spec = declared.get(record.name)
+    if spec is None or spec.undo is None:
         raise Fatal(f"this worker has no undo for effect {record.name}", cause=f"{record.name}: no undo")
-    record = await flow.blocking(_own_key, record, journal)
-    args, kwargs = Identity(terms.function).spell(decode(record.arguments, name=record.name))
-    if "result" in inspect.signature(terms.undo).parameters:
+    record = await bridge.blocking(_own_key, record, journal)
+    args, kwargs = Identity(spec.function).spell(decode(record.arguments, name=record.name))
+    if "result" in inspect.signature(spec.undo).parameters:
         kwargs["result"] = results.restore(record.result, record.name)
-    task = Task(_TASK + record.id, record.node, journal, journal.backend.clock.now())
+    task = RootTask(_TASK + record.id, record.node, journal, journal.backend.clock.now())
     try:
-        with Place(task, (task.name,)).entered():
-            await flow.call(terms.undo, *args, **kwargs)
+        with Position(task, (task.name,)).entered():
+            await bridge.call(spec.undo, *args, **kwargs)
     except Exception as error:
         task.release(error, final=True)
         raise

@@ -47,7 +47,7 @@ def tasks(front_port: int | None = None, instances: Sequence[Server] = ()) -> Se
 
 
 def function(target: str, env: dict[str, str], port: int | None = None) -> Server:
-    """Serves `onceward.serving.TARGET.TARGET`. `env` is read each time that it starts."""
+    """Serves `onceward.cloud_run.TARGET.TARGET`. `env` is read each time that it starts."""
     port = port or free_port()
     source = Path(__file__).parent / "entry" / "main.py"
     command = [*_MODULE, "functions_framework", f"--source={source}", f"--host={LOOPBACK}", f"--port={port}"]

@@ -12,7 +12,7 @@ from onceward.errors import OncewardError, Refused
 PROJECT = "onceward-dev"
 RUNS, RUN_ENDS, DEAD_LETTERS = "runs", "run-ends", "agent-dead-letters"
 
-# The function in onceward.serving that each further topic is pushed to. With None, its messages wait in a
+# The function in onceward.cloud_run that each further topic is pushed to. With None, its messages wait in a
 # pull subscription of the topic's name.
 _CONSUMERS: dict[str, str | None] = {RUN_ENDS: None, DEAD_LETTERS: "dead_letter"}
 _LOCATION = f"projects/{PROJECT}/locations/local"

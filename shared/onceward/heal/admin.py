@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from onceward.backends.ports import Backend
-from onceward.durations import seconds as checked_seconds
 from onceward.errors import NotFound
 from onceward.heal import breaker
-from onceward.heal.boards import Write
-from onceward.heal.lessons import ADVICE, LEARNED, Learned
-from onceward.heal.shared import load, shared
-from onceward.records import pack
+from onceward.heal.learned import ADVICE, LEARNED, Learned
+from onceward.heal.shared_access import load, shared
+from onceward.heal.shared_state import Write
+from onceward.storage.envelope import pack
+from onceward.storage.ports import Backend
+from onceward.util.durations import seconds as checked_seconds
 
 UNTIL_RESET = 365 * 86400.0
 
@@ -48,7 +48,7 @@ def list_breakers(backend: Backend | None = None) -> list[Breaker]:
     states = {
         key.removeprefix(breaker.PREFIX): state
         for key, value in common.board.items(breaker.PREFIX).items()
-        if (state := load(value, breaker.State))
+        if (state := load(value, breaker.BreakerState))
     }
     held = {key for key, state in states.items() if state.is_forced(now)}
     shown = (key for key in states if key in held or _name(key) not in held)
@@ -108,7 +108,7 @@ def _shortest(keys: Iterable[str]) -> dict[str, str]:
     return {key: name if counts[name] == 1 else key for key, name in names.items()}
 
 
-def _view(tool: str, state: breaker.State, now: float) -> Breaker:
+def _view(tool: str, state: breaker.BreakerState, now: float) -> Breaker:
     retry_at = state.free_at() if state.free_at() > now else None
     return Breaker(
         tool, state.phase(now), len(state.failures), state.opened_at, retry_at, state.is_forced(now)

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.heal.shared import HealingSettings
+from onceward.heal.shared_access import HealingSettings
 
 PREFIX = "breaker/"
 
@@ -13,7 +13,7 @@ Phase = Literal["closed", "half_open", "open"]
 GAUGE: dict[Phase, int] = {"closed": 0, "half_open": 1, "open": 2}
 
 
-class State(Struct, frozen=True, omit_defaults=True):
+class BreakerState(Struct, frozen=True, omit_defaults=True):
     failures: tuple[str, ...] = ()
     """A token for each failure since the last success. The same token counts once."""
     opened_at: float | None = None
@@ -35,7 +35,7 @@ class State(Struct, frozen=True, omit_defaults=True):
         return "closed" if self.opened_at is None else "half_open"
 
 
-CLOSED = State()
+CLOSED = BreakerState()
 
 
 class Asked(NamedTuple):
@@ -58,14 +58,14 @@ class Held(NamedTuple):
 Event = Asked | Succeeded | Failed | Held
 
 
-def transition(state: State, event: Event, now: float, settings: HealingSettings) -> State:
+def transition(state: BreakerState, event: Event, now: float, settings: HealingSettings) -> BreakerState:
     held = now < state.held_until
     match event:
         case Asked() if state.opened_at is not None and now >= state.free_at():
             return replace(state, probe_at=now + settings.breaker_probe_seconds, probing=True)
         # A request that left before the breaker opened says nothing of the time since.
         case Succeeded(sent_at) if state.opened_at is None or sent_at >= state.opened_at:
-            return State(held_until=state.held_until, forced=state.forced) if held else CLOSED
+            return BreakerState(held_until=state.held_until, forced=state.forced) if held else CLOSED
         case Failed(token) if state.opened_at is None and token not in state.failures:
             state = replace(state, failures=(*state.failures, token))
             if len(state.failures) >= settings.breaker_failures:
@@ -79,5 +79,5 @@ def transition(state: State, event: Event, now: float, settings: HealingSettings
     return state
 
 
-def lifetime(state: State, now: float, settings: HealingSettings) -> float:
+def lifetime(state: BreakerState, now: float, settings: HealingSettings) -> float:
     return max(settings.breaker_idle_seconds, state.free_at() - now + settings.breaker_probe_seconds)

@@ -7,48 +7,54 @@ from typing import TYPE_CHECKING, Any, NoReturn, cast
 
 import msgspec
 
-from onceward import scope, telemetry
+from onceward import telemetry
+from onceward.effects import scope
 from onceward.errors import Postponed
-from onceward.flow import Flow
 from onceward.heal import breaker, privacy
-from onceward.heal.boards import Write
+from onceward.heal.attempt import Attempt
 from onceward.heal.health import Health
 from onceward.heal.planner import Planner
-from onceward.heal.progress import Answer, Choice, Failure, Progress, blame_for
-from onceward.heal.replies import Reply
+from onceward.heal.progress import Answer, CallProgress, Choice, FailedChoice, blame_for
+from onceward.heal.responses import SourceResponse
 from onceward.heal.results import Problem, Repair, Result, Unhealed
-from onceward.heal.shared import shared
-from onceward.heal.terms import Terms, digest, label
+from onceward.heal.shared_access import shared
+from onceward.heal.shared_state import Write
+from onceward.heal.spec import HealingSpec, digest, label
 from onceward.heal.validator import Verdict
-from onceward.heal.worker import Worker
+from onceward.util.bridge import Bridge
 
 if TYPE_CHECKING:
-    from onceward.effects.places import Place
+    from onceward.effects.position import Position
+
 
 _LOOK_AGAIN_SECONDS = 60  # an operator may reset the breaker sooner than it would close
 _NOTED_REPAIRS = 20
 
 
-class Call:
+class HealingCall:
     def __init__(
-        self, terms: Terms, flow: Flow, arguments: Mapping[str, Any], progress: Progress | None = None
+        self,
+        spec: HealingSpec,
+        bridge: Bridge,
+        arguments: Mapping[str, Any],
+        progress: CallProgress | None = None,
     ) -> None:
         """With `progress`, the caller carries it from step to step, and the journal does not."""
-        self.terms, self.flow, self.arguments = terms, flow, arguments
-        self.asked = terms.complete(arguments)
-        self.place = cast("Place | None", scope.current())
-        self.shared = shared(self.place.backend if self.place else None)
+        self.spec, self.bridge, self.arguments = spec, bridge, arguments
+        self.asked = spec.complete(arguments)
+        self.position = cast("Position | None", scope.current())
+        self.shared = shared(self.position.backend if self.position else None)
         self.clock = self.shared.clock
         # Not the schema: once that is put right, a retry must still meet the effect and read its reply.
         whole = digest(self.asked)
         self.question = whole or str(digest({name: digest(value) for name, value in self.asked.items()}))
-        self.memo = self.place.memo(terms.name, self.question) if self.place and not progress else None
+        self.memo = self.position.memo(spec.name, self.question) if self.position and not progress else None
         saved = self.memo.value if self.memo else None
-        self.progress = msgspec.json.decode(saved, type=Progress) if saved else progress or Progress()
-        self.health = Health(terms, self.shared, self.asked, whole)
-        self.planner = Planner(terms, self.asked, self.progress, self.health, can_wait=bool(self.place))
-        self.worker = Worker(terms, self.place, self.question)
-        self.for_model = bool(self.place and any(part.startswith("tool ") for part in self.place.path))
+        self.progress = msgspec.json.decode(saved, type=CallProgress) if saved else progress or CallProgress()
+        self.health = Health(spec, self.shared, self.asked, whole)
+        self.planner = Planner(spec, self.asked, self.progress, self.health, can_wait=bool(self.position))
+        self.worker = Attempt(spec, self.position, self.question)
+        self.for_model = bool(self.position and any(part.startswith("tool ") for part in self.position.path))
         """Whether it is part of an agent's tool call."""
         self._token = ""
         self._inherited = bool(self.progress.failures)
@@ -63,7 +69,7 @@ class Call:
         progress = self.progress
         committed = self.worker.committed()
         if committed or progress.choice:  # a replay
-            await self.flow.blocking(self.health.refresh)
+            await self.bridge.blocking(self.health.refresh)
             if committed:
                 before = progress.choice
                 same = before and (before.source, before.parameters) == (
@@ -75,23 +81,24 @@ class Call:
             if progress.choice and await self._still_stands(progress.choice):
                 return
         if progress.failures:
-            with telemetry.span("critic", tool=self.terms.name):
-                progress.choice = await self.planner.choose(self.flow)
+            with telemetry.span("critic", tool=self.spec.name):
+                progress.choice = await self.planner.choose(self.bridge)
             await self._count_if_left()
         else:
-            progress.choice = await self.planner.choose(self.flow)
+            progress.choice = await self.planner.choose(self.bridge)
         if progress.choice is None and await self._start_over():
-            progress.choice = await self.planner.choose(self.flow)
+            progress.choice = await self.planner.choose(self.bridge)
         if progress.choice is None:
             self._wait_or_give_up()
-        if progress.failures or progress.choice != Choice("first", self.terms.name):
+        if progress.failures or progress.choice != Choice("first", self.spec.name):
             await self._save()
 
     async def _start_over(self) -> bool:
         """The budget holds across attempts, but an operator's retry brings a new one."""
         progress = self.progress
         if not (
-            self._inherited and await self.flow.blocking(self.worker.retried_since, progress.failures[-1].at)
+            self._inherited
+            and await self.bridge.blocking(self.worker.retried_since, progress.failures[-1].at)
         ):
             return False
         progress.first_turn = max(failure.choice.turn for failure in progress.failures) + 1
@@ -100,44 +107,44 @@ class Call:
 
     async def _still_stands(self, choice: Choice) -> bool:
         if choice.strategy == "cache":
-            return await self.flow.blocking(self.health.cached) is not None
-        if choice.source not in self.terms.sources or self.terms.declared(choice.parameters) is None:
+            return await self.bridge.blocking(self.health.cached) is not None
+        if choice.source not in self.spec.sources or self.spec.declared(choice.parameters) is None:
             return False
-        return self.clock.now() < choice.not_before or await self.flow.blocking(
+        return self.clock.now() < choice.not_before or await self.bridge.blocking(
             self.planner.may_send, choice.source
         )
 
     async def work(self) -> Answer:
         choice, now = self.choice, self.clock.now()
-        if self.place and now < choice.not_before:
-            self.place.stop(Postponed(choice.not_before, f"waiting to call {choice.source} again"))
+        if self.position and now < choice.not_before:
+            self.position.stop(Postponed(choice.not_before, f"waiting to call {choice.source} again"))
         with telemetry.span("worker", tool=choice.source):
             if choice.strategy != "cache":
-                reply = await self.worker.send(self.flow, choice, self.arguments)
+                reply = await self.worker.send(self.bridge, choice, self.arguments)
                 return Answer(reply, now, applied=self.worker.committed() is not None)
-            if entry := await self.flow.blocking(self.health.cached):
-                return Answer(Reply(entry.document), now, cached_at=entry.at)
+            if entry := await self.bridge.blocking(self.health.cached):
+                return Answer(SourceResponse(entry.document), now, cached_at=entry.at)
             return Answer(
-                Reply(raised=Problem("cache_miss", "", "the entry has expired"), declined=True), now
+                SourceResponse(raised=Problem("cache_miss", "", "the entry has expired"), declined=True), now
             )
 
     async def judge(self, answer: Answer) -> Result[Any] | None:
         """The result, or None if something else may be tried."""
         choice = self.choice
         with telemetry.span("validator", tool=choice.source):
-            verdict = self.terms.validator.check(answer.reply, self.asked)
+            verdict = self.spec.validator.check(answer.reply, self.asked)
         if not verdict.problems:
             return await self._accept(choice, answer, verdict)
         now = self.clock.now()
         wait = answer.reply.wait(now) if answer.reply.status >= 400 else 0
         problems = privacy.scrubbed(verdict.problems, self.asked)
-        failure = Failure(choice, problems, blame_for(answer.reply, wait), now, wait and now + wait)
+        failure = FailedChoice(choice, problems, blame_for(answer.reply, wait), now, wait and now + wait)
         status = "invalid" if failure.blame == "reply" else "error"
         telemetry.count("agent_tool_calls_total", tool=choice.source, status=status)
         for kind in {problem.kind for problem in failure.problems}:
             telemetry.count("agent_validation_errors_total", tool=choice.source, error_type=kind)
         if choice.strategy != "cache":
-            await self.flow.blocking(self._report, failure, answer)
+            await self.bridge.blocking(self._report, failure, answer)
         # Only a source's latest "wait" is kept, or an hour of them would fill the journal.
         self.progress.failures[:] = [
             old
@@ -157,25 +164,25 @@ class Call:
 
     async def _save(self, *, now: bool = False) -> None:
         if self.memo:
-            await self.flow.blocking(self.memo.save, msgspec.json.encode(self.progress), now=now)
+            await self.bridge.blocking(self.memo.save, msgspec.json.encode(self.progress), now=now)
 
-    def _report(self, failure: Failure, answer: Answer) -> None:
+    def _report(self, failure: FailedChoice, answer: Answer) -> None:
         choice, applied = failure.choice, answer.applied
         if failure.blame in ("reply", "request") and choice.parameters:
-            self.terms.misses[label(choice.parameters)] += 1
+            self.spec.misses[label(choice.parameters)] += 1
             if choice.parameters == self.health.learned():
                 self.shared.write([self.health.forget()])
         if failure.blame == "throttled":
             self.planner.turned_away.add(choice.source)
             self.health.tell(choice.source, breaker.Held(failure.until - failure.at))
-        elif failure.blame == "service" or (failure.blame == "reply" and (applied or not self.terms.tunable)):
+        elif failure.blame == "service" or (failure.blame == "reply" and (applied or not self.spec.tunable)):
             self._count(failure, outage=answer.reply.status in (429, 502, 503))
 
-    def _count(self, failure: Failure, *, outage: bool = False) -> None:
+    def _count(self, failure: FailedChoice, *, outage: bool = False) -> None:
         """One bad question counts once, however often it is asked. No question causes an outage, though."""
-        outage |= failure.problems[0].kind == "connection" or not self.asked.keys() - self.terms.tunable
+        outage |= failure.problems[0].kind == "connection" or not self.asked.keys() - self.spec.tunable
         self._token = self._token or os.urandom(6).hex()
-        subject = [self.asked[name] for name in self.terms.validator.match.values()]
+        subject = [self.asked[name] for name in self.spec.validator.match.values()]
         token = self._token if outage else ((subject and digest(subject)) or self.question)[:12]
         self.health.tell(failure.choice.source, breaker.Failed(token))
 
@@ -188,16 +195,16 @@ class Call:
         left = choice is None or choice.source != last.choice.source
         replayed = self._inherited and self.memo
         if (
-            self.terms.tunable
+            self.spec.tunable
             and last.blame == "reply"
             and last.choice.strategy != "cache"
             and left
             and not replayed
         ):
-            await self.flow.blocking(self._count, last)
+            await self.bridge.blocking(self._count, last)
 
     async def _accept(self, choice: Choice, answer: Answer, verdict: Verdict) -> Result[Any]:
-        failures, name = self.progress.failures, self.terms.name
+        failures, name = self.progress.failures, self.spec.name
         if answer.cached_at is None:
             # What came of one order's effect is no answer to another's, and no reason to change it.
             writes = (
@@ -205,7 +212,7 @@ class Call:
                 if answer.applied
                 else self.health.keep(verdict.document, answer.sent_at) + self._lesson(choice)
             )
-            await self.flow.blocking(
+            await self.bridge.blocking(
                 self.health.tell, choice.source, breaker.Succeeded(answer.sent_at), writes
             )
         repairs = [*self._changes(choice), *verdict.repairs]
@@ -214,9 +221,9 @@ class Call:
             telemetry.count("agent_validation_errors_total", tool=choice.source, error_type=kind)
         if failures or verdict.repairs or choice.source != name:
             telemetry.count("agent_healing_outcomes_total", tool=name, outcome="healed")
-        for repair in repairs[:_NOTED_REPAIRS] if self.place else ():
+        for repair in repairs[:_NOTED_REPAIRS] if self.position else ():
             fields = {"field": repair.field, "before": repair.before, "after": repair.after, "by": repair.by}
-            cast("Place", self.place).note("repair", tool=name, repair=repair.kind, **fields)
+            cast("Position", self.position).note("repair", tool=name, repair=repair.kind, **fields)
         cached_at = None if answer.cached_at is None else datetime.fromtimestamp(answer.cached_at, UTC)
         return Result(verdict.value, choice.source, cached_at, repairs)
 
@@ -228,13 +235,13 @@ class Call:
             return []
         if not choice.parameters:  # the caller's own values work
             return [self.health.forget()] if first.choice.parameters == self.health.learned() != {} else []
-        self.terms.misses.pop(label(choice.parameters), None)
+        self.spec.misses.pop(label(choice.parameters), None)
         return [self.health.learn(choice.parameters, first.problems[0].kind, choice.by)]
 
     def _changes(self, choice: Choice) -> list[Repair]:
-        if choice.source != self.terms.name:
+        if choice.source != self.spec.name:
             kind = "cache" if choice.strategy == "cache" else "backup"
-            return [Repair(kind, "", self.terms.name, choice.source, choice.by)]
+            return [Repair(kind, "", self.spec.name, choice.source, choice.by)]
         changes = [
             Repair("parameters", name, self.asked.get(name), value, choice.by)
             for name, value in choice.parameters.items()
@@ -250,14 +257,14 @@ class Call:
                 "three repairs failed" if self.progress.repairs_left <= 0 else "no repair is left to try"
             )
         reason = f"{', '.join(sorted(closed))} may not be called now (open breaker or Retry-After)"
-        if self.place is None:
+        if self.position is None:
             self._give_up(reason)
         until = min(max(self.health.state(name).free_at(), planner.told_to_wait(name)) for name in closed)
         until = min(max(until, self.clock.now() + 0.05), self.clock.now() + _LOOK_AGAIN_SECONDS)
-        self.place.stop(Postponed(until, reason, patience=self.shared.settings.breaker_patience_seconds))
+        self.position.stop(Postponed(until, reason, patience=self.shared.settings.breaker_patience_seconds))
 
     def _give_up(self, why: str, *, applied: bool = False) -> NoReturn:
-        name, failures = self.terms.name, self.progress.failures
+        name, failures = self.spec.name, self.progress.failures
         telemetry.count("agent_healing_outcomes_total", tool=name, outcome="unhealed")
         tried = "".join(f" [{failure.choice.source}] {failure.problems[0]}." for failure in failures)
         error = Unhealed(
@@ -269,6 +276,6 @@ class Call:
                 "effect_applied": applied,
             },
         )
-        if applied and self.for_model and self.place:  # told that it failed, a model would book again
-            self.place.block(error)
+        if applied and self.for_model and self.position:  # told that it failed, a model would book again
+            self.position.block(error)
         raise error

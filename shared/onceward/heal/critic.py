@@ -9,11 +9,11 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 from pydantic import BaseModel, BeforeValidator, Field
 
-from onceward.flow import Flow
-from onceward.heal.boards import Write
 from onceward.heal.results import shorten
-from onceward.heal.shared import Shared, load, logger
-from onceward.records import pack
+from onceward.heal.shared_access import Shared, load, logger
+from onceward.heal.shared_state import Write
+from onceward.storage.envelope import pack
+from onceward.util.bridge import Bridge
 
 _ADVICE_SECONDS = 3600
 _POLL_SECONDS = 0.02
@@ -60,7 +60,7 @@ _ASKING, NO_ADVICE = Advice("asking"), Advice("none")
 async def consult(
     model: Any,
     shared: Shared,
-    flow: Flow,
+    bridge: Bridge,
     key: str,
     case: Callable[[], dict[str, Any]],
     vet: Callable[[Advice], Advice | None],
@@ -72,17 +72,17 @@ async def consult(
     timeout = shared.settings.critic_timeout_seconds
     deadline = shared.clock.now() + timeout + 1
     claim = Write(key, pack(_ASKING), timeout + 1, was=b"")
-    while found := (await flow.blocking(shared.write, [claim]))[0]:
+    while found := (await bridge.blocking(shared.write, [claim]))[0]:
         advice = load(found, Advice) or NO_ADVICE
         if advice != _ASKING:
             return advice, False
         if shared.clock.now() >= deadline:
             return NO_ADVICE, False
-        await flow.sleep(shared.clock, _POLL_SECONDS)
-    paid = await flow.blocking(_spend, shared)
-    answer = await flow.blocking(_ask, model, case(), timeout) if paid else None
+        await bridge.sleep(shared.clock, _POLL_SECONDS)
+    paid = await bridge.blocking(_spend, shared)
+    answer = await bridge.blocking(_ask, model, case(), timeout) if paid else None
     advice = (answer and vet(answer)) or NO_ADVICE
-    await flow.blocking(shared.write, [Write(key, pack(advice), _ADVICE_SECONDS)])
+    await bridge.blocking(shared.write, [Write(key, pack(advice), _ADVICE_SECONDS)])
     return advice, paid
 
 

@@ -5,11 +5,11 @@ from typing import Any
 
 from onceward import telemetry
 from onceward.heal import breaker
-from onceward.heal.boards import Write
-from onceward.heal.lessons import CACHE, LEARNED, Cached, Learned
-from onceward.heal.shared import Shared, load
-from onceward.heal.terms import Terms, digest
-from onceward.records import pack
+from onceward.heal.learned import CACHE, LEARNED, Cached, Learned
+from onceward.heal.shared_access import Shared, load
+from onceward.heal.shared_state import Write
+from onceward.heal.spec import HealingSpec, digest
+from onceward.storage.envelope import pack
 
 _LARGEST_CACHED = 2**20
 
@@ -17,34 +17,36 @@ _LARGEST_CACHED = 2**20
 class Health:
     """Its methods block, apart from those that only look at what was read."""
 
-    def __init__(self, terms: Terms, shared: Shared, asked: dict[str, Any], question: str | None) -> None:
-        self.terms, self.shared, self._asked = terms, shared, asked
-        self._learned_key = LEARNED + terms.primary.key
+    def __init__(
+        self, spec: HealingSpec, shared: Shared, asked: dict[str, Any], question: str | None
+    ) -> None:
+        self.spec, self.shared, self._asked = spec, shared, asked
+        self._learned_key = LEARNED + spec.primary.key
         self._cache_key = (
-            f"{CACHE}{digest([terms.identity, question])}" if question and terms.cache_seconds else None
+            f"{CACHE}{digest([spec.identity, question])}" if question and spec.cache_seconds else None
         )
         self._seen: dict[str, bytes] = {}
         self._cached: bytes | None = None
 
     def refresh(self) -> None:
-        names = {name for source in self.terms.sources.values() for name in (source.name, source.key)}
+        names = {name for source in self.spec.sources.values() for name in (source.name, source.key)}
         keys = [self._learned_key, *(breaker.PREFIX + name for name in names)]
         self._seen = dict(zip(keys, self.shared.get(keys), strict=True))
 
-    def state(self, source: str) -> breaker.State:
+    def state(self, source: str) -> breaker.BreakerState:
         """An operator's hold on a name covers every source of that name."""
         held = self._state(breaker.PREFIX + source)
         return held if held.is_forced(self.shared.clock.now()) else self._state(self._key(source))
 
-    def _state(self, key: str) -> breaker.State:
-        return load(self._seen.get(key, b""), breaker.State) or breaker.CLOSED
+    def _state(self, key: str) -> breaker.BreakerState:
+        return load(self._seen.get(key, b""), breaker.BreakerState) or breaker.CLOSED
 
     def _key(self, source: str) -> str:
-        return breaker.PREFIX + self.terms.sources[source].key
+        return breaker.PREFIX + self.spec.sources[source].key
 
     def phases(self) -> dict[str, str]:
         now = self.shared.clock.now()
-        return {name: self.state(name).phase(now) for name in self.terms.sources}
+        return {name: self.state(name).phase(now) for name in self.spec.sources}
 
     def admit(self, source: str) -> bool:
         """Whether to send now. Past the cool-down, the caller that wins the swap is the one probe."""
@@ -59,15 +61,15 @@ class Health:
 
     def tell(
         self, source: str, event: breaker.Event, also: Sequence[Write] = ()
-    ) -> tuple[breaker.State, breaker.State]:
+    ) -> tuple[breaker.BreakerState, breaker.BreakerState]:
         """Written even if it seems to change nothing: others may have failed since the read."""
         key, now, settings = self._key(source), self.shared.clock.now(), self.shared.settings
 
-        def change(state: breaker.State | None) -> tuple[breaker.State | None, float]:
+        def change(state: breaker.BreakerState | None) -> tuple[breaker.BreakerState | None, float]:
             state = breaker.transition(state or breaker.CLOSED, event, now, settings)
             return None if state == breaker.CLOSED else state, breaker.lifetime(state, now, settings)
 
-        before, after = self.shared.update(key, breaker.State, change, self._seen.get(key, b""), also)
+        before, after = self.shared.update(key, breaker.BreakerState, change, self._seen.get(key, b""), also)
         self._seen[key] = pack(after) if after else b""
         telemetry.gauge(
             "circuit_breaker_state", breaker.GAUGE[(after or breaker.CLOSED).phase(now)], tool=source
@@ -79,7 +81,7 @@ class Health:
         record = load(self._seen.get(self._learned_key, b""), Learned)
         if record is None or record.instead_of != self._passed(record.parameters):
             return {}
-        return self.terms.declared(record.parameters) or {}
+        return self.spec.declared(record.parameters) or {}
 
     def _passed(self, parameters: dict[str, Any]) -> str | None:
         return digest({name: self._asked.get(name) for name in parameters})
@@ -99,7 +101,7 @@ class Health:
         value = pack(Cached(document, at))
         if self.shared.snapshot:
             self.shared.snapshot.write(self._cache_key, value)
-        return [Write(self._cache_key, value, self.terms.cache_seconds)]
+        return [Write(self._cache_key, value, self.spec.cache_seconds)]
 
     def cached(self) -> Cached | None:
         if not self._cache_key:
@@ -109,4 +111,4 @@ class Health:
             if not self._cached and self.shared.snapshot:
                 self._cached = self.shared.snapshot.read(self._cache_key)
         entry = load(self._cached, Cached)
-        return entry if entry and self.shared.clock.now() - entry.at <= self.terms.cache_seconds else None
+        return entry if entry and self.shared.clock.now() - entry.at <= self.spec.cache_seconds else None

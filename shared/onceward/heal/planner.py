@@ -6,21 +6,27 @@ from typing import Any
 from msgspec.structs import replace
 
 from onceward import telemetry
-from onceward.flow import Flow
 from onceward.heal import critic, privacy
 from onceward.heal.health import Health
-from onceward.heal.lessons import ADVICE
-from onceward.heal.progress import BUDGET, Choice, Progress
-from onceward.heal.terms import CACHE_SOURCE, Terms, digest, label
+from onceward.heal.learned import ADVICE
+from onceward.heal.progress import BUDGET, CallProgress, Choice
+from onceward.heal.spec import CACHE_SOURCE, HealingSpec, digest, label
+from onceward.util.bridge import Bridge
 
 _CACHE = Choice("cache", CACHE_SOURCE)
 
 
 class Planner:
     def __init__(
-        self, terms: Terms, asked: dict[str, Any], progress: Progress, health: Health, *, can_wait: bool
+        self,
+        spec: HealingSpec,
+        asked: dict[str, Any],
+        progress: CallProgress,
+        health: Health,
+        *,
+        can_wait: bool,
     ) -> None:
-        self.terms, self.asked, self.progress, self.health = terms, asked, progress, health
+        self.spec, self.asked, self.progress, self.health = spec, asked, progress, health
         self.can_wait = can_wait
         self.shared = health.shared
         self.admitted: set[str] = set()
@@ -28,14 +34,14 @@ class Planner:
         self.closed_to_us: set[str] = set()
         self.turned_away: set[str] = set()
 
-    async def choose(self, flow: Flow) -> Choice | None:
-        await flow.blocking(self.health.refresh)
+    async def choose(self, bridge: Bridge) -> Choice | None:
+        await bridge.blocking(self.health.refresh)
         if self.progress.repairs_left <= 0:
             return None
-        advised = await self._advice(flow) if self._worth_asking() else None
-        if not advised and not self.progress.failures and self.health.state(self.terms.name).free_at() == 0:
+        advised = await self._advice(bridge) if self._worth_asking() else None
+        if not advised and not self.progress.failures and self.health.state(self.spec.name).free_at() == 0:
             return self._take(None)  # the healthy path, on which nothing blocks
-        return await flow.blocking(self._take, advised)
+        return await bridge.blocking(self._take, advised)
 
     def _take(self, advised: Choice | None) -> Choice | None:
         for choice in self._candidates(advised):
@@ -67,7 +73,7 @@ class Planner:
         return max((f.until for f in self.progress.failures if f.choice.source == source), default=0)
 
     def _candidates(self, advised: Choice | None) -> Iterator[Choice]:
-        primary, failures = self.terms.name, self.progress.failures
+        primary, failures = self.spec.name, self.progress.failures
         if advised:
             yield advised
         if not self._tried(primary):
@@ -98,7 +104,7 @@ class Planner:
         failures = self.progress.failures
         if len(failures) != 1 or failures[0].choice.by != "learned":
             return False
-        is_probe = self.health.state(self.terms.name).opened_at is not None
+        is_probe = self.health.state(self.spec.name).opened_at is not None
         return failures[0].blame == "caller" or (failures[0].blame == "service" and is_probe)
 
     def _tried(self, source: str) -> list[Choice]:
@@ -107,37 +113,37 @@ class Planner:
         ]
 
     def _backups(self) -> list[str]:
-        untried = [name for name in list(self.terms.sources)[1:] if not self._tried(name)]
+        untried = [name for name in list(self.spec.sources)[1:] if not self._tried(name)]
         last = next((n for n, name in enumerate(untried) if self._is_keyed(name)), len(untried))
         return untried[: last + 1]
 
     def _is_keyed(self, source: str) -> bool:
         """An effect with a business key is never skipped, as another run may have applied it."""
-        effect = self.terms.sources[source].effect
+        effect = self.spec.sources[source].effect
         return bool(effect and effect.keyed)
 
     def _changes(self, parameters: dict[str, Any]) -> dict[str, Any]:
         def given(name: str, value: Any) -> bool:
-            return name in self.asked and self.terms.declared({name: self.asked[name]}) == {name: value}
+            return name in self.asked and self.spec.declared({name: self.asked[name]}) == {name: value}
 
         return {name: value for name, value in parameters.items() if not given(name, value)}
 
     def _tunings(self, *, sparingly: bool = True) -> list[Choice]:
         """The declared values that are left, one change at a time. `sparingly` spares the fallbacks."""
-        primary, tried = self.terms.name, self._tried(self.terms.name)
+        primary, tried = self.spec.name, self._tried(self.spec.name)
         if not tried or any(
             f.blame == "caller" and f.choice.source == primary for f in self.progress.failures
         ):
             return []
-        saved = sum(map(self.is_free, self._backups())) + bool(self.terms.cache_seconds)
+        saved = sum(map(self.is_free, self._backups())) + bool(self.spec.cache_seconds)
         if sparingly and len(tried) > 1 and self.progress.repairs_left <= saved:
             return []
         changes = [
             self._changes({**tried[0].parameters, name: value})
-            for name, values in self.terms.tunable.items()
+            for name, values in self.spec.tunable.items()
             for value in values.values()
         ]
-        changes.sort(key=lambda change: self.terms.misses[label(change)])
+        changes.sort(key=lambda change: self.spec.misses[label(change)])
         choices = [Choice("parameters", primary, change) for change in (*changes, {})]
         if learned := self._changes(self.health.learned()):
             choices.insert(0, Choice("parameters", primary, learned, "learned"))
@@ -145,30 +151,28 @@ class Planner:
 
     def _worth_asking(self) -> bool:
         failures = self.progress.failures
-        if self.terms.critic is None or self.progress.critic_failed or not failures:
+        if self.spec.critic is None or self.progress.critic_failed or not failures:
             return False
         if failures[-1].blame in ("throttled", "caller"):
             return False
         tunings = self._tunings()
         if tunings and tunings[0].by == "learned":
             return False
-        return bool(tunings or any(map(self.is_free, self._backups())) or self.terms.cache_seconds)
+        return bool(tunings or any(map(self.is_free, self._backups())) or self.spec.cache_seconds)
 
-    async def _advice(self, flow: Flow) -> Choice | None:
+    async def _advice(self, bridge: Bridge) -> Choice | None:
         last = self.progress.failures[-1]
         # The same failure of another parcel has the same key, so one kind of drift is paid for once.
         problem = last.problems[0]
         failure = problem.kind, problem.field.partition(".")[0], self.progress.repairs_left
-        key = f"{ADVICE}{self.terms.primary.key}/{digest(failure)}"
-        advice, paid = await critic.consult(self.terms.critic, self.shared, flow, key, self._case, self._vet)
+        key = f"{ADVICE}{self.spec.primary.key}/{digest(failure)}"
+        advice, paid = await critic.consult(self.spec.critic, self.shared, bridge, key, self._case, self._vet)
         if paid:
-            telemetry.count(
-                "agent_critic_interventions_total", tool=self.terms.name, strategy=advice.strategy
-            )
-        await flow.blocking(self.health.refresh)
+            telemetry.count("agent_critic_interventions_total", tool=self.spec.name, strategy=advice.strategy)
+        await bridge.blocking(self.health.refresh)
         match self._vet(advice):  # again, as another deployment may have stored it
             case critic.Advice(strategy="A") if self._tunings():
-                return Choice("parameters", self.terms.name, advice.parameters, "critic", advice.reason)
+                return Choice("parameters", self.spec.name, advice.parameters, "critic", advice.reason)
             case critic.Advice(strategy="B"):
                 return Choice("backup", advice.tool, by="critic", reason=advice.reason)
             case critic.Advice(strategy="C"):
@@ -179,7 +183,7 @@ class Planner:
     def _vet(self, advice: critic.Advice) -> critic.Advice | None:
         """The advice if it picks something declared and untried, holding nothing but declared values."""
         visible = privacy.shown(self.asked)
-        changed = self.terms.declared(
+        changed = self.spec.declared(
             {
                 name: value
                 for name, value in advice.parameters.items()
@@ -188,24 +192,24 @@ class Planner:
         )
         if changed is None:
             return None
-        if advice.strategy == "A" and advice.tool in ("", self.terms.name):
-            choice = Choice("parameters", self.terms.name, self._changes(changed))
-            if not any(_same(choice, old) for old in self._tried(self.terms.name)):
+        if advice.strategy == "A" and advice.tool in ("", self.spec.name):
+            choice = Choice("parameters", self.spec.name, self._changes(changed))
+            if not any(_same(choice, old) for old in self._tried(self.spec.name)):
                 return replace(advice, parameters=choice.parameters)
         elif (advice.strategy == "B" and advice.tool in self._backups()) or (
-            advice.strategy == "C" and self.terms.cache_seconds
+            advice.strategy == "C" and self.spec.cache_seconds
         ):
             return replace(advice, parameters={}, tool=advice.tool if advice.strategy == "B" else "")
         return None
 
     def _case(self) -> dict[str, Any]:
-        tunable = {name: list(values.values()) for name, values in self.terms.tunable.items()}
+        tunable = {name: list(values.values()) for name, values in self.spec.tunable.items()}
         return {
             "intent": {
-                "tool": self.terms.name,
-                "purpose": self.terms.intent[:1000],
+                "tool": self.spec.name,
+                "purpose": self.spec.intent[:1000],
                 "arguments": privacy.shown(self.asked),
-                "expected": self.terms.schema_name,
+                "expected": self.spec.schema_name,
             },
             "failed_calls": [
                 {key: record[key] for key in ("tool", "parameters", "errors")}
@@ -213,7 +217,7 @@ class Planner:
             ],
             "tunable": tunable if self._tunings() else {},
             "backups": self._backups(),
-            "cache": bool(self.terms.cache_seconds),
+            "cache": bool(self.spec.cache_seconds),
             "health": self.health.phases(),
         }
 

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from onceward.heal.replies import Reply
+from onceward.heal.responses import SourceResponse
 from onceward.heal.results import Problem
 
 BUDGET = 3
@@ -25,14 +25,14 @@ class Choice(Struct, frozen=True):
 
 
 class Answer(Struct):
-    reply: Reply
+    reply: SourceResponse
     sent_at: float
     applied: bool = False
     """An effect happened, or may have."""
     cached_at: float | None = None
 
 
-class Failure(Struct):
+class FailedChoice(Struct):
     choice: Choice
     problems: list[Problem]
     blame: Blame
@@ -56,10 +56,10 @@ class Failure(Struct):
         }
 
 
-class Progress(Struct):
+class CallProgress(Struct):
     choice: Choice | None = None
     """Made, and not yet known to have failed."""
-    failures: list[Failure] = []
+    failures: list[FailedChoice] = []
     critic_failed: bool = False
     first_turn: int = 0
     version: Literal[1] = 1
@@ -70,7 +70,7 @@ class Progress(Struct):
         return BUDGET + 1 - sum(failure.blame != "throttled" for failure in self.failures)
 
 
-def blame_for(reply: Reply, wait: float) -> Blame:
+def blame_for(reply: SourceResponse, wait: float) -> Blame:
     if reply.raised:
         return "declined" if reply.declined else "service"
     if wait and reply.status >= 400:

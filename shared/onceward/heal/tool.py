@@ -4,12 +4,12 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from onceward.durations import seconds
 from onceward.errors import Refused
-from onceward.flow import AWAITED, INLINE, finish, is_async
-from onceward.heal.call import Call
+from onceward.heal.call import HealingCall
 from onceward.heal.results import Result
-from onceward.heal.terms import Terms
+from onceward.heal.spec import HealingSpec
+from onceward.util.bridge import AWAITED, INLINE, finish, is_async
+from onceward.util.durations import seconds
 
 if TYPE_CHECKING:
     from langchain_core.tools import BaseTool
@@ -19,30 +19,30 @@ T = TypeVar("T")
 
 
 class _Tool(Generic[T]):
-    def __init__(self, terms: Terms) -> None:
-        self.terms = terms
-        self.__name__, self.__doc__ = terms.name, terms.intent
+    def __init__(self, spec: HealingSpec) -> None:
+        self.spec = spec
+        self.__name__, self.__doc__ = spec.name, spec.intent
 
     async def acall(self, /, **arguments: Any) -> Result[T]:
         """For async code. Sync sources run in a thread."""
-        return await Call(self.terms, AWAITED, arguments).run()
+        return await HealingCall(self.spec, AWAITED, arguments).run()
 
     def as_tool(self, *, name: str | None = None, description: str | None = None) -> "BaseTool":
         """An agent's tool. The model does not see the tunable parameters."""
         from onceward.heal.adapters import as_tool
 
-        return as_tool(self.terms, name, description)
+        return as_tool(self.spec, name, description)
 
     def as_graph(self) -> "CompiledStateGraph[Any, Any, Any, Any]":
         """Worker, validator and critic nodes. Takes `arguments`; gives the fields of a result."""
         from onceward.heal.adapters import as_graph
 
-        return as_graph(self.terms)
+        return as_graph(self.spec)
 
 
 class HealingTool(_Tool[T]):
     def __call__(self, /, **arguments: Any) -> Result[T]:
-        return finish(Call(self.terms, INLINE, arguments).run())
+        return finish(HealingCall(self.spec, INLINE, arguments).run())
 
 
 class AsyncHealingTool(_Tool[T]):
@@ -100,5 +100,5 @@ def healing(
     if not isinstance(fallbacks, Sequence):
         raise Refused("fallbacks must be a list of functions")
     cache_seconds = 0 if cache_for is None else seconds(cache_for, "cache_for")
-    terms = Terms([primary, *fallbacks], schema, match or {}, tunable or {}, cache_seconds, critic, name)
-    return AsyncHealingTool(terms) if is_async(primary) else HealingTool(terms)
+    spec = HealingSpec([primary, *fallbacks], schema, match or {}, tunable or {}, cache_seconds, critic, name)
+    return AsyncHealingTool(spec) if is_async(primary) else HealingTool(spec)

@@ -9,7 +9,7 @@ from pydantic_core import ErrorDetails, to_jsonable_python
 
 from onceward.errors import Refused
 from onceward.heal.reader import MAX_PROBLEMS, Path, Reader, dotted, encode
-from onceward.heal.replies import Reply, decode
+from onceward.heal.responses import SourceResponse, decode
 from onceward.heal.results import Problem, Repair, Unreadable, shorten
 from onceward.heal.rules import dates
 from onceward.heal.shapes import shape_of
@@ -56,7 +56,7 @@ class Validator:
             path.append(found[0].name)
         return tuple(path)
 
-    def check(self, reply: Reply, arguments: Mapping[str, Any]) -> Verdict:
+    def check(self, reply: SourceResponse, arguments: Mapping[str, Any]) -> Verdict:
         if reply.raised:
             return Verdict([reply.raised])
         if not 200 <= reply.status < 300 or reply.status == 206:

@@ -11,9 +11,9 @@ from typing import Any, Literal, TypedDict, get_args
 
 from msgspec import Struct, field
 
-from onceward.backends.ports import Row
-from onceward.records import pack
-from onceward.stepping.contract import Cursor, Question, Resting
+from onceward.stepping.contract import Cursor, PendingInterrupt, Suspended
+from onceward.storage.envelope import pack
+from onceward.storage.ports import Row
 
 Status = Literal["running", "waiting", "done", "dead", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
@@ -80,7 +80,7 @@ class Slot(Struct, omit_defaults=True):
     batch: int | None = None
     lease: int = 0
     attempts: int = 0
-    resting: Resting = {}
+    suspended: Suspended = field(default={}, name="resting")
     woken: list[str] = []
     """Paused tasks that were answered while it was leased."""
     postponed_since: float | None = None
@@ -108,7 +108,7 @@ class RunRecord(Struct, omit_defaults=True):
     slots: list[Slot] = []
     journalled: bool = False
     """The step in hand has rows in its journal."""
-    questions: list[Question] = []
+    questions: list[PendingInterrupt] = []
     answers: dict[str, bytes] = {}
     """Kept until the step that asked commits."""
     answered: dict[str, bytes] = {}
@@ -163,7 +163,7 @@ class Head(Struct, omit_defaults=True):
         return min((at for at in times if at is not None), default=None)
 
 
-class Start(Struct):
+class RunInput(Struct):
     """A run's encoded input, and its config and context."""
 
     input: bytes

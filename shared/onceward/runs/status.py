@@ -3,14 +3,14 @@
 import json
 import traceback
 
-from onceward.backends.ports import Put
 from onceward.effects.journal import note_row
 from onceward.errors import Fatal, NotApplied, Unstorable
-from onceward.runs import events
+from onceward.runs import outbox
 from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, Status
 from onceward.runs.thread import Change
 from onceward.stepping.contract import Cursor
-from onceward.text import clip, describe
+from onceward.storage.ports import Put
+from onceward.util.text import clip, describe
 
 _FAILURES_KEPT = 12
 _DETAILS_BYTES = 64_000
@@ -76,7 +76,7 @@ def refresh(change: Change) -> None:
     failure = next((slot.failure for slot in run.slots if slot.failure), None)
     for slot in run.slots:
         # A batch that sleeps, or waits for a key that the failed one holds, must not keep the news back.
-        if failure and not slot.lease and slot.due is not None and any(slot.resting.values()):
+        if failure and not slot.lease and slot.due is not None and any(slot.suspended.values()):
             give_up(slot, failure)
     if any(slot.due is not None for slot in run.slots):
         run.status = "running"
@@ -86,11 +86,11 @@ def refresh(change: Change) -> None:
         run.status = "dead"
         if not run.dead_letter_open:  # an answer to another batch does not close it
             open_dead_letter(change, failure)
-            events.emit(change, run, events.RUN_ENDED)
+            outbox.emit(change, run, outbox.RUN_ENDED)
     else:
         run.status = "waiting"
         if before != "waiting":
-            events.emit(change, run, events.RUN_WAITING, interrupts=[q.id for q in run.questions])
+            outbox.emit(change, run, outbox.RUN_WAITING, interrupts=[q.id for q in run.questions])
 
 
 def open_dead_letter(change: Change, failure: str) -> None:
@@ -99,13 +99,13 @@ def open_dead_letter(change: Change, failure: str) -> None:
     run.dead_letter_open = True
     history = [json.loads(each) | {"details": {}} for each in run.failures]
     fields = {"id": run.dead_letter_id, "failure": json.loads(failure), "failure_history": history}
-    events.emit(change, run, events.DEAD_LETTER, **fields)
+    outbox.emit(change, run, outbox.DEAD_LETTER, **fields)
 
 
 def close_dead_letter(change: Change, run: RunRecord, how: str) -> None:
     if run.dead_letter_open:
         run.dead_letter_open = False
-        events.emit(change, run, events.DEAD_LETTER_CLOSED, id=run.dead_letter_id, how=how)
+        outbox.emit(change, run, outbox.DEAD_LETTER_CLOSED, id=run.dead_letter_id, how=how)
 
 
 def finish(change: Change, status: Status) -> None:
@@ -113,7 +113,7 @@ def finish(change: Change, status: Status) -> None:
     run = change.run
     run.status, run.updated_at, run.slots, run.questions, run.answers = status, change.now, [], [], {}
     run.cursor = Cursor()
-    events.emit(change, run, events.RUN_ENDED)
+    outbox.emit(change, run, outbox.RUN_ENDED)
     for number in range(run.number + 1, change.head.last + 1):
         queued = change.thread.run(number)
         if queued and queued.status == QUEUED:
@@ -133,12 +133,12 @@ def let_go_on(change: Change, tasks: set[str] | None = None) -> None:
     """Wake what waits for a person: these tasks, or all."""
     run = change.run
     for slot in run.slots:
-        paused = [name for name, until in slot.resting.items() if until is None]
+        paused = [name for name, until in slot.suspended.items() if until is None]
         waking = [name for name in paused if tasks is None or name in tasks]
         if slot.lease:
             slot.woken += waking
         elif waking or (tasks is None and slot.due is None):
-            slot.resting |= dict.fromkeys(waking, 0)
+            slot.suspended |= dict.fromkeys(waking, 0)
             slot.due = None if slot.failure else change.now
     if run.status == "waiting":
         run.cursor.stop, run.cursor.resumed = None, True

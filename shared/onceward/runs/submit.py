@@ -8,15 +8,15 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Literal
 
-from onceward.backends.ports import Backend, Conflict, Insert, Put, Row, Span, new_version
-from onceward.checkpoints.codec import encode, fingerprint
-from onceward.checkpoints.log import MAX_STATE_BYTES
-from onceward.durations import seconds
 from onceward.errors import Refused
-from onceward.records import pack, unpack
-from onceward.runs.model import QUEUED, Head, Request, RunRecord, Start, input_key, request_part, run_id
+from onceward.runs.model import QUEUED, Head, Request, RunInput, RunRecord, input_key, request_part, run_id
 from onceward.runs.status import take_turn
 from onceward.runs.thread import Change, Thread
+from onceward.state.codec import encode, fingerprint
+from onceward.state.frames import MAX_STATE_BYTES
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import Backend, Conflict, Insert, KeyRange, Put, Row, new_version
+from onceward.util.durations import seconds
 
 _ID = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,512}")
 _METADATA_BYTES = 16_384
@@ -42,7 +42,7 @@ def checked_id(value: object, name: str) -> str:
 @dataclass(frozen=True)
 class Submission:
     graph: str
-    start: Start
+    start: RunInput
     thread_id: str | None
     request_id: str
     fingerprint: bytes
@@ -72,7 +72,7 @@ class Submission:
         if None not in (named, thread_id) and str(named) != str(thread_id):
             raise Refused("thread_id and config['configurable']['thread_id'] differ")
         thread_id = named if thread_id is None else thread_id
-        start = Start(
+        start = RunInput(
             encode(input, name="the input"), encode((config, context), name="the config and context")
         )
         if len(start.input) + len(start.options) > MAX_STATE_BYTES:
@@ -126,7 +126,7 @@ def submit(
 ) -> tuple[Thread, int]:
     """Returns the thread and the run's number. `then` joins the commit, if this call makes the run."""
     thread = Thread(backend, submission.thread_id or str(uuid.uuid4()))
-    receipt = Span(request_part(submission.request_id), "request")
+    receipt = KeyRange(request_part(submission.request_id), "request")
     now = backend.clock.now()
     run = RunRecord(
         0, uuid.uuid4().hex, submission.request_id, submission.graph, QUEUED, now, now, submission.metadata

@@ -3,23 +3,23 @@
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from onceward.backends.ports import (
+from onceward.errors import NotFound, Unstorable
+from onceward.runs.model import HEAD, Head, RunRecord, run_key, thread_part
+from onceward.state.frames import FRAMES, MAX_STATE_BYTES, Changes, Log, frame_span, size
+from onceward.state.snapshot import largest
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import (
     Backend,
     Conflict,
     Insert,
+    KeyRange,
     Mutation,
     Put,
     Row,
-    Span,
     Swap,
     Unavailable,
     new_version,
 )
-from onceward.checkpoints.log import FRAMES, MAX_STATE_BYTES, Changes, Log, frame_span, size
-from onceward.errors import NotFound, Unstorable
-from onceward.records import pack, unpack
-from onceward.runs.model import HEAD, Head, RunRecord, run_key, thread_part
-from onceward.stepping.image import largest
 
 T = TypeVar("T")
 
@@ -48,9 +48,10 @@ class Change:
     def append(self, changes: Changes) -> None:
         """Add a frame to the thread's state."""
         log, row = (self.log or self.thread.state()).append(self.part, changes)
-        if size(log.image) > MAX_STATE_BYTES:
+        if size(log.snapshot) > MAX_STATE_BYTES:
             raise Unstorable(
-                f"the state is over the limit of {MAX_STATE_BYTES >> 20} MiB. Largest: {largest(log.image)}",
+                f"the state is over the limit of {MAX_STATE_BYTES >> 20} MiB. "
+                f"Largest: {largest(log.snapshot)}",
                 cause="state too large",
             )
         self.log = log
@@ -72,7 +73,7 @@ class Thread:
         """Committed through this object, and not yet handed to the outbox."""
         self.wakes = 0
         self.log = Log()
-        self.warm: object = None
+        self.loaded_loop: object = None
         self._row: Row | None = None
         self._frames: list[Row] = []
 
@@ -86,9 +87,9 @@ class Thread:
     def version(self) -> int:
         return self._row.version if self._row else 0
 
-    def load(self, also: Sequence[Span] = (), frames: tuple[int, int] | None = None) -> list[Row]:
+    def load(self, also: Sequence[KeyRange] = (), frames: tuple[int, int] | None = None) -> list[Row]:
         """Read the head, and in the same round trip other rows, which are returned."""
-        spans = [Span(self.part, HEAD), *also]
+        spans = [KeyRange(self.part, HEAD), *also]
         if frames and frames[1] > self.log.last:
             spans.append(frame_span(self.part, max(frames[0], self.log.last + 1), frames[1]))
         rows = self.backend.store.read(spans)
@@ -116,7 +117,7 @@ class Thread:
     def run(self, number: int) -> RunRecord | None:
         if number == self.head.run.number:
             return self.head.run
-        rows = self.backend.store.read([Span(self.part, run_key(number))])
+        rows = self.backend.store.read([KeyRange(self.part, run_key(number))])
         return unpack(rows[0].value, RunRecord) if rows else None
 
     def change(self, edit: Callable[[Change], T], *, create: Head | None = None) -> T:

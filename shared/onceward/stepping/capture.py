@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from langgraph._internal._typing import MISSING
 from langgraph.channels import BaseChannel, DeltaChannel, UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
 
-from onceward.checkpoints.codec import encode
-from onceward.checkpoints.log import Image
-from onceward.stepping.image import HEADER, SHOWN, SUBGRAPH, UNTRACKED, VALUE, WRITES, Header
+from onceward.state.codec import encode
+from onceward.state.frames import Snapshot
+from onceward.state.snapshot import HEADER, SHOWN, SUBGRAPH, UNTRACKED, VALUE, WRITES, Header
+from onceward.upstream import MISSING
 
 Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 
@@ -43,7 +43,7 @@ def header(
     )
 
 
-def capture(previous: Image, head: Header, channels: Channels) -> dict[str, bytes | None]:
+def capture(previous: Snapshot, head: Header, channels: Channels) -> dict[str, bytes | None]:
     """Every value is encoded again, since a node may have changed one in place."""
     changes: dict[str, bytes | None] = {
         name: None

@@ -6,9 +6,9 @@ from typing import Literal, Protocol
 
 from msgspec import Struct
 
-from onceward.checkpoints.log import Changes, Image
 from onceward.effects.journal import Journal
 from onceward.errors import Postponed
+from onceward.state.frames import Changes, Snapshot
 
 
 class Cursor(Struct, omit_defaults=True):
@@ -24,7 +24,7 @@ class Cursor(Struct, omit_defaults=True):
     is_async: bool = False
 
 
-class Question(Struct, omit_defaults=True):
+class PendingInterrupt(Struct, omit_defaults=True):
     """A pending interrupt."""
 
     id: str
@@ -35,12 +35,12 @@ class Question(Struct, omit_defaults=True):
     default: bytes = b""
 
 
-Resting = dict[str, float | None]
+Suspended = dict[str, float | None]
 """Tasks that stopped part way, each with the time to go on, or None to wait for a person."""
 
 
 @dataclass
-class Advance:
+class FinishedStep:
     """A new checkpoint."""
 
     changes: Changes
@@ -51,12 +51,12 @@ class Advance:
 
 
 @dataclass
-class Hold:
+class UnfinishedStep:
     """The step is not over. What finished is kept; with nothing resting and no error, a batch is complete."""
 
     changes: Changes = field(default_factory=dict)
-    resting: Resting = field(default_factory=dict)
-    questions: list[Question] = field(default_factory=list)
+    suspended: Suspended = field(default_factory=dict)
+    questions: list[PendingInterrupt] = field(default_factory=list)
     postponed: Postponed | None = None
     wake_at: float | None = None
     """When to run again a task that must start from its top."""
@@ -67,24 +67,24 @@ class Hold:
     needs_async: bool = False
 
 
-class Host(Protocol):
+class StepOwner(Protocol):
     """The invocation that a stepper works for. Its attributes follow the step in hand."""
 
     thread_id: str
     run_id: str
     run_number: int
-    image: Image
+    snapshot: Snapshot
     cursor: Cursor
     batch: int | None
     batch_limit: int
-    resting: Resting
+    suspended: Suspended
     answers: Mapping[str, bytes]
     journal: Journal
-    warm: object
+    loaded_loop: object
     """What the stepper left after the thread's last step in this process, to spare the next its loading."""
 
-    def stage(self, advance: Advance) -> None:
+    def save_later(self, finished_step: FinishedStep) -> None:
         """Take a checkpoint from before the first node, to be stored with the next write."""
 
-    def commit(self, advance: Advance) -> bool:
+    def commit(self, finished_step: FinishedStep) -> bool:
         """Store the step. Returns whether to go on to the next one."""

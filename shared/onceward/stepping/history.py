@@ -4,35 +4,37 @@ from collections.abc import Sequence
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.pregel._checkpoint import channels_from_checkpoint
 from langgraph.types import Interrupt, StateSnapshot
 
-from onceward.checkpoints.codec import decode, reading_for
-from onceward.checkpoints.log import Changes, Image
-from onceward.stepping.buffer import Buffer
+from onceward.state.codec import decode, reading_for
+from onceward.state.frames import Changes, Snapshot
+from onceward.state.snapshot import OPTIONS, header_of
 from onceward.stepping.capture import capture, header
-from onceward.stepping.contract import Question
-from onceward.stepping.engines import ASYNC
-from onceward.stepping.image import OPTIONS, header_of
-from onceward.stepping.program import Program
-from onceward.stepping.visits import task_name
+from onceward.stepping.checkpointer import StepCheckpointer
+from onceward.stepping.contract import PendingInterrupt
+from onceward.stepping.loops import ASYNC
+from onceward.stepping.prepared_graph import PreparedGraph
+from onceward.stepping.task_tracking import task_name
+from onceward.upstream import channels_from_checkpoint
 
 
-def interrupt_of(question: Question) -> Interrupt[Any]:
+def interrupt_of(question: PendingInterrupt) -> Interrupt[Any]:
     value, schema = decode(question.payload, name="the interrupt's value")
     return Interrupt(value, question.id, response_schema=schema)
 
 
-def _config(program: Program, thread_id: str, image: Image) -> RunnableConfig:
-    options = decode(image[OPTIONS], name="the config and context") if OPTIONS in image else (None, None)
-    return program.configure(thread_id, *options)
+def _config(prepared: PreparedGraph, thread_id: str, snapshot: Snapshot) -> RunnableConfig:
+    options = (
+        decode(snapshot[OPTIONS], name="the config and context") if OPTIONS in snapshot else (None, None)
+    )
+    return prepared.configure(thread_id, *options)
 
 
-def snapshot(
-    program: Program, thread_id: str, image: Image, questions: Sequence[Question] = ()
+def state_snapshot(
+    prepared: PreparedGraph, thread_id: str, snapshot: Snapshot, questions: Sequence[PendingInterrupt] = ()
 ) -> StateSnapshot:
-    graph = program.graph.copy({"checkpointer": Buffer(image, with_writes=True)})
-    with reading_for(program.graph):
+    graph = prepared.graph.copy({"checkpointer": StepCheckpointer(snapshot, with_writes=True)})
+    with reading_for(prepared.graph):
         interrupts = [(question.task, interrupt_of(question)) for question in questions]
         state = graph.get_state({"configurable": {"thread_id": thread_id}}, subgraphs=True)
     tasks = []
@@ -43,21 +45,23 @@ def snapshot(
 
 
 def update(
-    program: Program, thread_id: str, run: int, image: Image, values: Any, as_node: str | None
+    prepared: PreparedGraph, thread_id: str, run: int, snapshot: Snapshot, values: Any, as_node: str | None
 ) -> tuple[Changes, list[str]]:
     """The changes to `image` that apply `values`, and the nodes that then come next."""
-    buffer = Buffer(image, with_writes=True)
-    graph = program.graph.copy({"checkpointer": buffer})
-    config = _config(program, thread_id, image)
-    if program.is_async:
+    checkpointer = StepCheckpointer(snapshot, with_writes=True)
+    graph = prepared.graph.copy({"checkpointer": checkpointer})
+    config = _config(prepared, thread_id, snapshot)
+    if prepared.is_async:
         config = ASYNC.run(graph.aupdate_state(config, values, as_node))
     else:
         config = graph.update_state(config, values, as_node)
-    saved, before = buffer.get_tuple(config), header_of(image)
+    saved, before = checkpointer.get_tuple(config), header_of(snapshot)
     assert saved is not None
-    channels, _ = channels_from_checkpoint(graph.channels, saved.checkpoint, saver=buffer, config=config)
+    channels, _ = channels_from_checkpoint(
+        graph.channels, saved.checkpoint, saver=checkpointer, config=config
+    )
     parent = before.id if before else None
     head = header(
         saved.checkpoint, saved.metadata, parent, graph.output_channels, run, [as_node] if as_node else []
     )
-    return capture(image, head, channels), list(dict.fromkeys(graph.get_state(config).next))
+    return capture(snapshot, head, channels), list(dict.fromkeys(graph.get_state(config).next))

@@ -9,13 +9,13 @@ from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from onceward.app import App
-from onceward.backends.ports import Backend, Mutation
 from onceward.effects.call import sender
-from onceward.effects.places import InDoubt
-from onceward.effects.records import EffectRecord
-from onceward.effects.terms import Terms
-from onceward.runs.view import Run, failure_of
+from onceward.effects.model import EffectRecord
+from onceward.effects.position import InDoubt
+from onceward.effects.spec import EffectSpec
+from onceward.runs.views import Run, failure_of
 from onceward.settings import Settings
+from onceward.storage.ports import Backend, Mutation
 from onceward.testing.parts import Killed, MemoryStore, SkippingClock
 
 if TYPE_CHECKING:
@@ -179,12 +179,12 @@ class _Trial:
             return False
         return True
 
-    async def _send(self, terms: Terms, record: EffectRecord, send: Callable[[], Awaitable[Any]]) -> Any:
-        label = terms.name.rpartition(".")[2]
+    async def _send(self, spec: EffectSpec, record: EffectRecord, send: Callable[[], Awaitable[Any]]) -> Any:
+        label = spec.name.rpartition(".")[2]
         self.boundary(f"before sending {label}")
         result = self._results[record.id] = await send()
         first = self._sent.setdefault(record.id, record)
-        if first is not record and not terms.key_holds(self._clock.now() - first.first_sent_at):
+        if first is not record and not spec.key_holds(self._clock.now() - first.first_sent_at):
             self.repeats[label] += 1
         self.boundary(f"after sending {label}")
         return result

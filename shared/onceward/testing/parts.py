@@ -5,8 +5,8 @@ import sqlite3
 import time
 from pathlib import Path
 
-from onceward.backends.local.sqlite import SqliteStore
-from onceward.backends.ports import Clock
+from onceward.backends.sqlite.store import SqliteStore
+from onceward.storage.ports import Clock
 
 
 class Killed(BaseException):

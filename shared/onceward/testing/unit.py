@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import NoReturn
 
-from onceward.backends.ports import Backend, Mutation
-from onceward.durations import seconds
 from onceward.effects.journal import Journal
-from onceward.effects.places import Blocked, Place, Task
+from onceward.effects.position import Blocked, Position, RootTask
 from onceward.errors import Halt, Postponed
-from onceward.runs.view import EffectView
+from onceward.runs.views import EffectView
+from onceward.storage.ports import Backend, Mutation
 from onceward.testing.parts import MemoryStore, SkippingClock
+from onceward.util.durations import seconds
 
 _NODE = "test"
 
@@ -49,17 +49,17 @@ class Effects:
 
     @contextmanager
     def _attempting(self) -> Iterator[None]:
-        task = Task(_NODE, _NODE, self._journal, self._clock.now())
-        place = _Hurried(task, (_NODE,))
+        task = RootTask(_NODE, _NODE, self._journal, self._clock.now())
+        position = _Hurried(task, (_NODE,))
         try:
-            with place.entered():
+            with position.entered():
                 try:
                     yield
                 except Exception as error:
-                    place.check()
+                    position.check()
                     task.release(error, final=False)
                     raise
-                place.check()
+                position.check()
         except Blocked as halt:
             raise halt.error from None
 
@@ -72,7 +72,7 @@ def effects() -> Effects:
     return Effects()
 
 
-class _Hurried(Place):
+class _Hurried(Position):
     def stop(self, halt: Halt, *, block: bool = False) -> NoReturn:  # type: ignore[misc]
         clock = self.backend.clock
         if isinstance(halt, Postponed) and halt.patience is None and isinstance(clock, SkippingClock):

@@ -1,6 +1,6 @@
 """The Google back end. Nothing here opens a connection until it is used."""
 
-from onceward.backends.ports import Backend
+from onceward.storage.ports import Backend
 
 
 def connect_google(database: str) -> Backend:

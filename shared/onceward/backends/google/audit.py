@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from onceward.backends.google.bigquery import calling, lazy_client
-from onceward.backends.ports import Unavailable
+from onceward.storage.ports import Unavailable
 
 SCHEMA = [
     {"name": "event_id", "type": "STRING", "mode": "REQUIRED"},

@@ -5,8 +5,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import IO, TYPE_CHECKING, Any
 
-from onceward.backends.google.channels import NotSetUp, PerProcess
-from onceward.backends.ports import Unavailable
+from onceward.backends.google.grpc import NotSetUp, PerProcess
+from onceward.storage.ports import Unavailable
 
 if TYPE_CHECKING:
     from google.cloud.bigquery import Client

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from onceward.backends.google.channels import PerProcess, calling, client_on, open_channel
+from onceward.backends.google.grpc import PerProcess, calling, client_on, open_channel
 
 _HOST = "firestore.googleapis.com"
 _SECONDS = 15

@@ -5,8 +5,8 @@ import threading
 
 import httpx
 
-from onceward.backends.ports import Clock, Unavailable
 from onceward.errors import Refused
+from onceward.storage.ports import Clock, Unavailable
 
 HEADER = "X-Goog-IAP-JWT-Assertion"
 ISSUER = "https://cloud.google.com/iap"

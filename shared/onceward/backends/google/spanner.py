@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from onceward.backends.google import spanner_schema as schema
-from onceward.backends.google.channels import PerProcess, calling, open_channel
+from onceward.backends.google.grpc import PerProcess, calling, open_channel
 from onceward.backends.google.spanner_schema import BY_LANE, CELL_BYTES, CELLS, RECORDS, SHARDS, VERSIONS
 from onceward.backends.google.spanner_session import CommitRequest, QueryRequest, ReadRequest, Session
-from onceward.backends.ports import Check, Delete, Entry, Insert, Mutation, Row, Span, Swap
+from onceward.storage.ports import Check, Delete, IndexEntry, Insert, KeyRange, Mutation, Row, Swap
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1.database import Database
@@ -52,7 +52,7 @@ class SpannerStore:
         store._admin = PerProcess(lambda: client.database_admin_api)
         return store
 
-    def read(self, spans: Sequence[Span], *, limit: int | None = None) -> list[Row]:
+    def read(self, spans: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
         request = ReadRequest(table=RECORDS, columns=_READ, limit=limit)
         if not _select(request.key_set, spans):
             return []
@@ -87,9 +87,9 @@ class SpannerStore:
         *,
         limit: int,
         up_to: int | None = None,
-        after: Entry | None = None,
+        after: IndexEntry | None = None,
         descending: bool = False,
-    ) -> list[Entry]:
+    ) -> list[IndexEntry]:
         where = "r.Lane = one_lane AND r.Shard = one_shard"
         values: dict[str, int | str] = {"most": limit}
         if up_to is not None:
@@ -110,7 +110,9 @@ class SpannerStore:
             f" UNNEST(ARRAY(SELECT AS STRUCT r.Rank, r.Part, r.Key FROM {_INDEXED} AND {where} {first})) e"
             f" {first}"
         )
-        return [Entry(int(rank), part, key) for rank, part, key in _rows(self._query(sql, lanes, values), 3)]
+        return [
+            IndexEntry(int(rank), part, key) for rank, part, key in _rows(self._query(sql, lanes, values), 3)
+        ]
 
     def count(self, lanes: Sequence[str], *, limit: int) -> int:
         sql = f"SELECT COUNT(*) FROM (SELECT 1 FROM {_INDEXED} AND r.Lane IN UNNEST(@lanes) LIMIT @most)"
@@ -145,7 +147,7 @@ def _fill(target: Any, cells: Iterable[str | bytes | None]) -> None:
             add(string_value=cell)
 
 
-def _select(keys: Any, spans: Iterable[Span]) -> bool:
+def _select(keys: Any, spans: Iterable[KeyRange]) -> bool:
     """Whether the spans can hold any row."""
     for part, start, stop in spans:
         if stop is None:

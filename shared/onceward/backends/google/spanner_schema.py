@@ -7,7 +7,7 @@ from typing import Any
 
 import grpc
 
-from onceward.backends.google.channels import NotSetUp, client_on
+from onceward.backends.google.grpc import NotSetUp, client_on
 
 RECORDS, VERSIONS, BY_LANE = "OncewardRecords", "OncewardVersions", "OncewardByLane"
 SHARDS = 8  # ranks are times, so without shards every write to a lane would land on one server

@@ -13,9 +13,9 @@ from urllib.parse import urlencode
 import grpc
 from google.cloud.spanner_v1 import types
 
-from onceward.backends.google.channels import NotSetUp, failure
-from onceward.backends.ports import Conflict, Unavailable
+from onceward.backends.google.grpc import NotSetUp, failure
 from onceward.errors import Refused, Unstorable
+from onceward.storage.ports import Conflict, Unavailable
 
 T = TypeVar("T")
 

@@ -9,7 +9,7 @@ from typing import Any
 from google.api_core.exceptions import GoogleAPIError, NotFound
 from google.auth.exceptions import GoogleAuthError
 
-from onceward.backends.ports import Unavailable
+from onceward.storage.ports import Unavailable
 
 _TIMEOUT = 2.0
 

@@ -8,9 +8,9 @@ from urllib.parse import urlencode
 
 import grpc
 
-from onceward.backends.google.channels import PerProcess, client_on, failure, open_channel
+from onceward.backends.google.grpc import PerProcess, client_on, failure, open_channel
 from onceward.backends.google.settings import GoogleSettings
-from onceward.backends.ports import Wake
+from onceward.storage.ports import Wake
 
 _HOST = "cloudtasks.googleapis.com"
 _SECONDS = 10

@@ -7,4 +7,4 @@ import os
 from importlib import import_module
 
 _target = os.environ["FUNCTION_TARGET"]
-globals()[_target] = getattr(import_module(f"onceward.serving.{_target}"), _target)
+globals()[_target] = getattr(import_module(f"onceward.cloud_run.{_target}"), _target)

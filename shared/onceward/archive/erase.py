@@ -1,0 +1,121 @@
+"""Erases a thread from every store, keeping only what stops a request or an effect from being repeated.
+
+The head is marked first and removed last, so a deletion that dies halfway is finished by the next.
+"""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from itertools import islice
+
+from onceward.archive.chunks import Incomplete, archived_rows
+from onceward.archive.ledger import (
+    DELETING,
+    UNWANTED,
+    Ledger,
+    Standing,
+    copy_prefix,
+    rows_in,
+    run_spans,
+    standings,
+)
+from onceward.archive.table import Table, required
+from onceward.effects.model import JOURNALS, MEMO, EffectRecord, KeyRecord, kind_of, read_key, write_key
+from onceward.errors import NotFound, Refused
+from onceward.runs.model import HEAD, Request, RunRecord, request_part, thread_of, thread_part
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import Backend, Check, Conflict, Delete, KeyRange, Put, Row, Store
+from onceward.storage.transactions import BATCH_MUTATIONS
+
+log = logging.getLogger("onceward")
+
+
+def delete(
+    backend: Backend,
+    table: Table | None,
+    thread_id: str,
+    erase_dead_letters: Callable[[str], object],
+    *,
+    only_if_begun: bool = False,
+) -> None:
+    store, part, epoch = backend.store, thread_part(thread_id), None
+    while (now := standings(store, [part]).get(part)) and epoch in (None, now.head.epoch):
+        epoch = now.head.epoch  # if another caller finishes first, the id may be in use again
+        with suppress(Conflict):
+            if now.head.archived != DELETING:
+                if only_if_begun:
+                    return
+                _refuse_unless_erasable(store, table, now)
+                store.commit([now.write_head(DELETING), now.write_ledger(now.ledger)])
+            elif now.ledger.copies:
+                _forget_archived(store, required(table), now)
+                store.commit([now.write_ledger(Ledger(place=now.ledger.place))])
+            else:
+                _forget(
+                    store, now, rows_in(store, [KeyRange.under(part, JOURNALS), KeyRange.under(part, "r/")])
+                )
+                store.commit(
+                    [Delete(KeyRange.under(UNWANTED, copy_prefix(now.head)))]
+                )  # these name the thread
+                if table:
+                    table.erase(thread_id, copy_prefix(now.head))
+                _empty(store, now)  # before the dead letters, which an unpublished event would bring back
+                erase_dead_letters(thread_id)
+                store.commit([_fence(now), Delete(KeyRange.under(part))])
+                return
+    if epoch is None and not only_if_begun and not erase_dead_letters(thread_id):
+        raise NotFound(f"no thread {thread_id!r}")
+
+
+def _refuse_unless_erasable(store: Store, table: Table | None, now: Standing) -> None:
+    cannot = f"cannot delete thread {thread_of(now.part)!r}"
+    if not now.head.run.finished:
+        raise Refused(f"{cannot}: its run is {now.head.run.status}; cancel it first")
+    for row in rows_in(store, [KeyRange.under(now.part, "r/")]):
+        if (run := unpack(row.value, RunRecord)).dead_letter_open:
+            raise Refused(
+                f"{cannot}: an effect may have happened; settle dead letter {run.dead_letter_id} first"
+            )
+    if now.ledger.place and required(table).place != now.ledger.place:
+        raise Refused(f"{cannot}: it was archived to {now.ledger.place}, not to {required(table).place}")
+
+
+def _fence(now: Standing) -> Check:
+    return Check(now.part, HEAD, now.head_version)
+
+
+def _forget_archived(store: Store, table: Table, now: Standing) -> None:
+    try:
+        _forget(store, now, archived_rows(table, now))
+    except Incomplete as error:  # a copy that has expired must not stop the rest from being erased
+        log.warning("%s, so the business keys and request ids in those are left as they are", error)
+
+
+def _forget(store: Store, now: Standing, rows: Iterable[Row]) -> None:
+    """Blank the request ids and business keys that these rows name."""
+    for row in rows:
+        if row.key.startswith("r/"):
+            run = unpack(row.value, RunRecord)
+            blank = Row(
+                request_part(run.request_id), "request", pack(Request("", 0, "", b"", run.created_at))
+            )
+            store.commit([_fence(now), Put(blank)])
+        elif row.key.startswith(JOURNALS) and kind_of(row) != MEMO:
+            business = unpack(row.value, EffectRecord).business
+            key, version = read_key(store, business) if business else (None, 0)
+            if key and key.thread == now.part:
+                # A call whose outcome was never learned may have happened.
+                blank_key = KeyRecord(
+                    "free" if key.state == "free" else "applied", key.generation, b"", "", "", 0
+                )
+                store.commit([_fence(now), write_key(business, blank_key, version)])
+
+
+def _empty(store: Store, now: Standing) -> None:
+    """Remove the rows that are in the index, in commits of bounded size. The rest go as one range."""
+    events = rows_in(store, [KeyRange.under(now.part, "o/")])
+    while page := [Delete(KeyRange(row.part, row.key)) for row in islice(events, BATCH_MUTATIONS)]:
+        store.commit([_fence(now), *page])
+    for first in range(1, now.head.last + 1, BATCH_MUTATIONS):
+        spans = run_spans(now.part, first, first + BATCH_MUTATIONS - 1)
+        store.commit([_fence(now), *map(Delete, spans)])

@@ -1,0 +1,163 @@
+"""The store on one SQLite file, shared by any number of processes on one machine."""
+
+import heapq
+import os
+import sqlite3
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+
+from onceward.errors import Refused
+from onceward.storage.ports import (
+    Conflict,
+    Delete,
+    IndexEntry,
+    Insert,
+    KeyRange,
+    Mutation,
+    Put,
+    Row,
+    Swap,
+    Unavailable,
+)
+
+# Position n upgrades a file from schema version n.
+_MIGRATIONS = [
+    [
+        "CREATE TABLE records (part TEXT NOT NULL, key TEXT NOT NULL, version INTEGER NOT NULL,"
+        " lane TEXT, rank INTEGER NOT NULL, value BLOB NOT NULL, PRIMARY KEY (part, key))",
+        "CREATE INDEX by_lane ON records (lane, rank, part, key) WHERE lane IS NOT NULL",
+    ]
+]
+_ROW = "INTO records (part, key, value, version, lane, rank) VALUES (?, ?, ?, ?, ?, ?)"
+_SWAP = "UPDATE records SET value=?3, version=?4 {} WHERE part=?1 AND key=?2 AND version=?7 {}"
+# Setting an indexed column rewrites the index's page, even if its value stays the same.
+_SWAPS = _SWAP.format("", "AND lane IS ?5 AND rank=?6"), _SWAP.format(", lane=?5, rank=?6", "")
+_BUSY_SECONDS = 30
+
+
+class SqliteStore:
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._lock = threading.Lock()
+        self._synchronous: str | None = None
+        self._connections: dict[int, sqlite3.Connection] = {}  # by process: one must not cross a fork
+
+    def read(self, spans: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
+        found: dict[tuple[str, str], Row] = {}
+        with self._transaction("BEGIN") as db:
+            for span in spans:
+                where, values = _within(span)
+                query = f"SELECT part, key, value, version, lane, rank FROM records WHERE {where}"
+                for row in db.execute(f"{query} ORDER BY key LIMIT ?", (*values, limit or -1)):
+                    found[row[:2]] = Row._make(row)
+        return sorted(found.values())[:limit]
+
+    def commit(self, mutations: Sequence[Mutation]) -> None:
+        fleeting = len(mutations) == 1 and isinstance(mutations[0], Swap) and not mutations[0].durable
+        with self._transaction("BEGIN IMMEDIATE", "NORMAL" if fleeting else "FULL") as db:
+            for mutation in mutations:
+                if not _apply(db, mutation):
+                    raise Conflict
+
+    def scan(
+        self,
+        lanes: Sequence[str],
+        *,
+        limit: int,
+        up_to: int | None = None,
+        after: IndexEntry | None = None,
+        descending: bool = False,
+    ) -> list[IndexEntry]:
+        query = "SELECT rank, part, key FROM records WHERE lane=?"
+        values: list[int | str] = []
+        if up_to is not None:
+            query += " AND rank<=?"
+            values.append(up_to)
+        if after is not None:
+            query += f" AND (rank, part, key) {'<' if descending else '>'} (?, ?, ?)"
+            values += after
+        query += " ORDER BY rank {0}, part {0}, key {0} LIMIT ?".format("DESC" if descending else "ASC")
+        with self._transaction("BEGIN") as db:
+            found = [db.execute(query, (lane, *values, limit)).fetchall() for lane in set(lanes)]
+        return [IndexEntry._make(entry) for entry in islice(heapq.merge(*found, reverse=descending), limit)]
+
+    def count(self, lanes: Sequence[str], *, limit: int) -> int:
+        marks = ",".join("?" * len(lanes))
+        query = f"SELECT count(*) FROM (SELECT 1 FROM records WHERE lane IN ({marks}) LIMIT ?)"
+        with self._transaction("BEGIN") as db:
+            return int(db.execute(query, (*lanes, limit)).fetchone()[0])
+
+    def migrate(self) -> None:
+        with self._transaction("BEGIN"):
+            pass  # opening the file upgrades it
+
+    @contextmanager
+    def _transaction(self, begin: str, synchronous: str | None = None) -> Iterator[sqlite3.Connection]:
+        with self._lock:
+            try:
+                db = self._connections.get(os.getpid()) or self._open()
+                if synchronous not in (None, self._synchronous):
+                    db.execute(f"PRAGMA synchronous={synchronous}")
+                    self._synchronous = synchronous
+                with db:
+                    db.execute(begin)
+                    yield db
+            except sqlite3.OperationalError as error:
+                raise Unavailable(f"{self.path}: {error}") from error
+
+    def _open(self) -> sqlite3.Connection:
+        try:
+            self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            db = sqlite3.connect(self.path, _BUSY_SECONDS, isolation_level=None, check_same_thread=False)
+            # Switching to WAL does not wait for other processes, so they take turns at a second file.
+            turn = sqlite3.connect(self.path.with_suffix(".lock"), _BUSY_SECONDS, isolation_level=None)
+            try:
+                turn.execute("BEGIN EXCLUSIVE")
+                self._prepare(db)
+            finally:
+                turn.close()
+        except (OSError, sqlite3.DatabaseError) as error:
+            raise Refused(f"cannot open {self.path}: {error}") from error
+        self._connections[os.getpid()], self._synchronous = db, None
+        return db
+
+    def _prepare(self, db: sqlite3.Connection) -> None:
+        db.execute("PRAGMA journal_mode=WAL")
+        db.execute("PRAGMA synchronous=FULL")
+        db.execute("PRAGMA fullfsync=ON")  # on macOS a plain fsync does not survive power loss
+        db.execute("PRAGMA secure_delete=ON")
+        (version,) = db.execute("PRAGMA user_version").fetchone()
+        if version > len(_MIGRATIONS):
+            raise Refused(f"{self.path} has schema version {version}, from a newer Onceward: upgrade")
+        for number, statements in enumerate(_MIGRATIONS[version:], version + 1):
+            with db:
+                db.execute("BEGIN IMMEDIATE")
+                for statement in (*statements, f"PRAGMA user_version={number}"):
+                    db.execute(statement)
+
+
+def _within(span: KeyRange) -> tuple[str, tuple[str, ...]]:
+    if span.stop is None:
+        return "part=? AND key=?", (span.part, span.start)
+    return "part=? AND key>=? AND key<?", (span.part, span.start, span.stop)
+
+
+def _apply(db: sqlite3.Connection, mutation: Mutation) -> bool:
+    """Whether the mutation's condition held."""
+    if isinstance(mutation, Swap):
+        return any(db.execute(statement, (*mutation.row, mutation.was)).rowcount for statement in _SWAPS)
+    if isinstance(mutation, Insert):
+        return db.execute(f"INSERT OR IGNORE {_ROW}", mutation.row).rowcount == 1
+    if isinstance(mutation, Put):
+        db.execute(f"REPLACE {_ROW}", mutation.row)
+    elif isinstance(mutation, Delete):
+        where, values = _within(mutation.span)
+        db.execute(f"DELETE FROM records WHERE {where}", values)
+    else:
+        return bool(
+            db.execute("SELECT 1 FROM records WHERE part=? AND key=? AND version=?", mutation).fetchone()
+        )
+    return True

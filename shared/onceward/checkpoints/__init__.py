@@ -1,1 +1,0 @@
-"""The codec, the log of a thread's state, and LangGraph's saver and store."""

@@ -1,5 +1,0 @@
-"""A complete LangGraph checkpointer on the store port, usable without the runtime."""
-
-from onceward.checkpoints.saver.interface import StoreSaver
-
-__all__ = ["StoreSaver"]

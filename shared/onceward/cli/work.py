@@ -1,0 +1,167 @@
+"""`work`, and the worker that other commands run beside themselves."""
+
+import logging
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from onceward.cli import output
+from onceward.cli.options import graph_option, metrics_option, open_app, threads_option
+from onceward.errors import NotFound, Refused
+
+if TYPE_CHECKING:
+    from onceward.app import App
+    from onceward.runs.views import Run
+
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+_LOOK_SECONDS = 0.25
+
+
+class Signalled(BaseException):
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+@contextmanager
+def signals_raised() -> Iterator[None]:
+    """Raise `Signalled` in the main thread. A handler that did the work itself could deadlock on a lock."""
+
+    def handle(number: int, _: object) -> None:
+        for each in _SIGNALS:
+            signal.signal(each, signal.SIG_DFL)  # a second signal ends the process, whatever it is doing
+        raise Signalled(number)
+
+    before = [signal.signal(number, handle) for number in _SIGNALS]
+    try:
+        yield
+    finally:
+        for number, handler in zip(_SIGNALS, before, strict=True):
+            signal.signal(number, handler)
+
+
+def embedded(app: "App") -> bool:
+    return app.backend.queue is None
+
+
+@contextmanager
+def worker(
+    app: "App",
+    threads: int,
+    *,
+    until_idle: bool = False,
+    serving: bool = False,
+    metrics_port: int | None = None,
+) -> Iterator[Future[None]]:
+    """Work in the background. On a signal, hand over the steps in progress and end the process."""
+    from onceward.telemetry import process
+
+    process.start("work", metrics_port)
+    stop = threading.Event()
+    ended: Future[None] = Future()
+
+    def serve() -> None:
+        try:
+            if embedded(app):
+                app.work(until_idle=until_idle, threads=threads, stop=stop)
+            ended.set_result(None)
+        except BaseException as error:
+            ended.set_exception(error)
+
+    output.show_logs(logging.INFO if serving else logging.WARNING)
+    thread = threading.Thread(target=serve, name="onceward-work", daemon=True)
+    with signals_raised():
+        try:
+            thread.start()
+            try:
+                yield ended
+            except Exception:
+                stop.set()
+                thread.join()
+                raise
+            stop.set()
+            ended.result()
+        except Signalled as signalled:
+            stop.set()
+            try:
+                app.hand_over()
+                if not serving:
+                    output.note("Interrupted. Nothing is lost: `onceward work` carries on.")
+                with suppress(OSError):
+                    sys.stderr.flush()
+            finally:
+                # A node may be blocked in a thread that an ordinary exit would wait for.
+                os._exit(0 if serving else 128 + signalled.number)
+
+
+def finish(app: "App", runs: Iterable[tuple[str, str]], threads: int, each: Callable[["Run"], None]) -> None:
+    """Pass on each (thread id, run id) in turn, once it is no longer running. Exit 1 if one is dead."""
+    dead = 0
+    with worker(app, threads) as ended:
+        for thread_id, run_id in runs:
+            pause = 0.002
+            while (run := app.get(thread_id, run_id)).status == "running":
+                if ended.done():
+                    ended.result()
+                if run.behind and embedded(app):
+                    require_graph(app, app.thread(thread_id).head.run.graph)
+                app.backend.clock.sleep(pause)
+                pause = min(pause * 1.5, _LOOK_SECONDS)
+            dead += run.status == "dead"
+            each(run)
+    if dead:
+        raise click.ClickException(f"{dead:,} dead: `onceward show THREAD` says why")
+
+
+def require_graph(app: "App", name: str) -> None:
+    if name not in app.graphs:
+        raise NotFound(unknown(name))
+    app.graphs[name]
+
+
+def unknown(name: str) -> str:
+    return (
+        f"the graph {name!r} is not known here: pass --graph PATH.py:VARIABLE, or list it in langgraph.json"
+    )
+
+
+def prepare(app: "App") -> None:
+    """A graph that cannot load stops the worker now, before it costs any run an attempt."""
+    if not embedded(app):
+        raise Refused("on Google Cloud the step function does the work: unset ONCEWARD_SPANNER_DATABASE")
+    strangers = sorted(
+        {run.graph for run in app.runs(status="running", limit=200) if run.graph not in app.graphs}
+    )
+    if not app.graphs:
+        raise NotFound(
+            unknown(strangers[0])
+            if strangers
+            else "no graphs: pass --graph PATH.py:VARIABLE, or add a langgraph.json"
+        )
+    for name in app.graphs:
+        app.graphs[name]
+    for name in strangers:
+        output.note(f"Leaving some runs alone: {unknown(name)}")
+
+
+@click.command()
+@click.option("--until-idle", is_flag=True, help="Exit once no run is running, now or later.")
+@threads_option
+@metrics_option
+@graph_option
+def work(until_idle: bool, threads: int, metrics_port: int | None, specs: tuple[str, ...]) -> None:
+    """Run the steps that are due. Start as many workers as you like on one ONCEWARD_HOME.
+
+    SIGTERM or Ctrl-C hands the steps in progress to the other workers, and exits at once.
+    """
+    app = open_app(specs)
+    prepare(app)
+    with worker(app, threads, until_idle=until_idle, serving=True, metrics_port=metrics_port) as ended:
+        output.note(f"Working on {', '.join(app.graphs)}.")
+        ended.result()

@@ -1,0 +1,105 @@
+"""The step function: one request, one step.
+
+Any reply but a 2xx is delivered again and slows its whole queue or subscription, so one is given only
+when nothing else has taken responsibility for the message.
+"""
+
+import logging
+import threading
+
+from flask import Request
+
+from onceward.app import App
+from onceward.backends.google.grpc import PerProcess
+from onceward.backends.google.settings import GoogleSettings
+from onceward.cloud_run.replies import Reply, reply
+from onceward.cloud_run.shutdown import on_sigterm
+from onceward.errors import NotFound, OncewardError, Refused, Unstorable
+from onceward.runs.start_message import Message, read_delivery, read_start
+from onceward.settings import Settings
+from onceward.storage.ports import Topic, Unavailable, Wake
+from onceward.telemetry.process import reporting
+
+_log = logging.getLogger(__name__)
+_REASON_BYTES = 1024  # Pub/Sub's limit for an attribute
+
+
+class StepFunction:
+    def __init__(self, app: App, dead_letters: Topic | None) -> None:
+        self._app = app
+        self._dead_letters = dead_letters
+        self._stopping = False
+
+    def handle(self, request: Request) -> Reply:
+        if self._stopping:
+            return reply(503, "this process is stopping")
+        if request.method != "POST":
+            return reply(200, "ready") if request.method in ("GET", "HEAD") else reply(405, "use POST")
+        try:
+            delivery = read_delivery(request.headers, request.get_data())  # type: ignore[arg-type]
+        except Refused as error:
+            return reply(400, str(error))
+        try:
+            if isinstance(delivery, Wake):
+                self._app.invoke(delivery)
+                return reply(204)
+            return self._start(delivery)
+        except Unavailable as error:
+            return reply(503, str(error))
+        except OncewardError as error:
+            return reply(500, str(error))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._app.hand_over()
+
+    def _start(self, message: Message) -> Reply:
+        try:
+            start = read_start(message.data)
+            self._app.start(**start.arguments())
+        except (Refused, NotFound, Unstorable) as error:  # a graph that fails to import is not its fault
+            return self._set_aside(message, str(error))
+        return reply(204)
+
+    def _set_aside(self, message: Message, reason: str) -> Reply:
+        if self._dead_letters is None:
+            return reply(400, f"{reason} (not acknowledged, as ONCEWARD_DEAD_LETTER_TOPIC is not set)")
+        # Pub/Sub refuses to publish its own attributes, whose names start with "goog".
+        attributes = {name: text for name, text in (message.attributes or {}).items() if name[:4] != "goog"}
+        attributes["onceward_reason"] = reason.encode()[:_REASON_BYTES].decode(errors="ignore")
+        attributes["onceward_message_id"] = message.message_id
+        self._dead_letters.publish(message.data, attributes)
+        _log.warning("message %r started no run, and went to the dead-letter topic", message.message_id)
+        return reply(204)
+
+
+def _build() -> StepFunction:
+    """Runs after the fork, as the graphs that it imports may open connections of their own."""
+    from onceward.backends.google.pubsub import PubSubTopic
+
+    google = GoogleSettings.load()
+    if Settings.load().spanner_database:
+        google.require_queue()
+    topic = PubSubTopic(google.dead_letter_topic) if google.dead_letter_topic else None
+    function = StepFunction(App(), topic)
+    _built.set()
+    return function
+
+
+def _stop() -> None:
+    if _built.is_set():
+        _function().stop()
+
+
+_built = threading.Event()
+_function = PerProcess(_build)
+on_sigterm(_stop)
+
+
+def step(request: Request) -> Reply:
+    with reporting("step"):
+        try:
+            function = _function()
+        except OncewardError as error:
+            return reply(500, str(error))
+        return function.handle(request)

@@ -1,0 +1,77 @@
+"""A run's state as people read it, and what a step changed in it."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice
+from typing import Any, NamedTuple
+
+from onceward.console.formatting import Unread, attempt, json_text, size
+from onceward.state.codec import decode
+from onceward.state.frames import Snapshot
+from onceward.state.snapshot import SHOWN, UNTRACKED, VALUE
+
+_PLUMBING = ("branch:", "join:", "__pregel", "__start__")
+_ABSENT = object()
+_DEEPEST = 8
+
+
+class Difference(NamedTuple):
+    path: str
+    before: str | None
+    after: str | None
+
+
+def channels(snapshot: Snapshot) -> dict[str, bytes]:
+    """The encoded values of the state, without those that LangGraph routes by."""
+    found = {
+        name.removeprefix(prefix): data
+        for prefix in (UNTRACKED, VALUE, SHOWN)
+        for name, data in snapshot.items()
+        if name.startswith(prefix)
+    }
+    return {name: data for name, data in found.items() if data and not name.startswith(_PLUMBING)}
+
+
+def read(data: bytes, name: str, largest: float) -> Any:
+    return Unread(size(len(data))) if len(data) > largest else attempt(lambda: decode(data, name=name))
+
+
+def between(before: Snapshot, after: Snapshot, *, largest: float, most: int, length: int) -> list[Difference]:
+    """Up to `most`, each side cut to `length`. A value above `largest` bytes is shown by its size."""
+
+    def found() -> Iterator[tuple[str, Any, Any]]:
+        old, new = channels(before), channels(after)
+        for name in {**new, **old}:
+            if old.get(name) != new.get(name):
+                was, now = (
+                    read(each[name], name, largest) if name in each else _ABSENT for each in (old, new)
+                )
+                within = list(islice(_walk(name, was, now, 0), most))
+                yield from within or [(name, was, now)]  # 1 became 1.0, or neither side was read
+
+    def text(value: Any) -> str | None:
+        return None if value is _ABSENT else json_text(value, length)
+
+    return [Difference(path, text(was), text(now)) for path, was, now in islice(found(), most)]
+
+
+def _same(one: Any, other: Any) -> bool:
+    with suppress(Exception):  # users' classes compare as they please
+        return type(one) is type(other) and bool(one == other)
+    return False
+
+
+def _walk(path: str, was: Any, now: Any, depth: int) -> Iterator[tuple[str, Any, Any]]:
+    if _same(was, now):
+        return
+    if depth < _DEEPEST and isinstance(was, dict) and isinstance(now, dict):
+        for key in {**now, **was}:
+            yield from _walk(f"{path}.{key}", was.get(key, _ABSENT), now.get(key, _ABSENT), depth + 1)
+    elif depth < _DEEPEST and isinstance(was, list) and isinstance(now, list):
+        for index in range(max(len(was), len(now))):
+            old, new = (each[index] if index < len(each) else _ABSENT for each in (was, now))
+            yield from _walk(f"{path}[{index}]", old, new, depth + 1)
+    elif isinstance(was, str) and isinstance(now, str) and len(was) > 200 and now.startswith(was):
+        yield f"{path}[{len(was)}:]", _ABSENT, now[len(was) :]
+    else:
+        yield path, was, now

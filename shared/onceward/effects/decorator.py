@@ -1,0 +1,209 @@
+"""`@effect`: declares a function to be a side effect, and what its receiver can do."""
+
+import inspect
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from functools import update_wrapper
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
+
+from onceward.effects.arguments import Identity
+from onceward.effects.call import EffectCall, current_key
+from onceward.effects.position import here
+from onceward.effects.spec import EffectSpec
+from onceward.errors import Fatal, NotApplied, Refused
+from onceward.graphs.loader import dotted
+from onceward.util.bridge import AWAITED, INLINE, Bridge, finish, is_async
+from onceward.util.durations import seconds
+
+if TYPE_CHECKING:
+    from langchain_core.tools import BaseTool
+
+P = ParamSpec("P")
+R = TypeVar("R")
+R_co = TypeVar("R_co", covariant=True)
+
+declared: dict[str, EffectSpec] = {}
+"""The imported effects that have a business key or an undo. A roll-back finds each undo here."""
+
+
+class OutsideRun(Fatal):
+    """An effect was called where nothing could be promised about it."""
+
+
+class Effect(Protocol[P, R_co]):
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+    def as_tool(self, *, name: str | None = None, description: str | None = None) -> "BaseTool":
+        """The effect as an agent's tool. A `NotApplied` is told to the model."""
+
+
+class _Declarer(Protocol):
+    def __call__(self, function: Callable[P, R], /) -> Effect[P, R]: ...
+
+
+@overload
+def effect(function: Callable[P, R], /) -> Effect[P, R]: ...
+@overload
+def effect(
+    *,
+    idempotent: bool = False,
+    key_lifetime: timedelta | float = ...,
+    lookup: Callable[..., Any] | None = None,
+    settle_after: timedelta | float | None = None,
+    not_applied: tuple[type[Exception], ...] | type[Exception] = (),
+    key: Callable[..., Any] | None = None,
+    undo: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> _Declarer: ...
+def effect(
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    idempotent: bool = False,
+    key_lifetime: timedelta | float = timedelta(hours=24),
+    lookup: Callable[..., Any] | None = None,
+    settle_after: timedelta | float | None = None,
+    not_applied: tuple[type[Exception], ...] | type[Exception] = (),
+    key: Callable[..., Any] | None = None,
+    undo: Callable[..., Any] | None = None,
+    name: str | None = None,
+) -> Any:
+    """Make a function's call happen once, or reach a person.
+
+    Args:
+        idempotent: The receiver honours `idempotency_key()`, for `key_lifetime`.
+        lookup: Takes the same arguments; returns the result if the call happened, else None.
+        settle_after: How long after a send an empty look-up proves that it did not happen.
+        not_applied: Exceptions that prove the call did not happen. They become a retryable `NotApplied`.
+        key: Takes the same arguments; returns a business key. The call happens once per key, across runs.
+        undo: Takes the same arguments, and `result` if it names one. A roll-back calls it.
+        name: Keeps the effect's records and business keys when the function is moved or renamed.
+    """
+    if settle_after is not None and lookup is None:
+        raise Refused("settle_after needs a lookup")
+    certain = not_applied if isinstance(not_applied, tuple) else (not_applied,)
+    for kind in certain:
+        if _includes_silence(kind):
+            raise Refused(f"not_applied cannot hold {kind.__name__}: a call with no reply may have happened")
+
+    def declare(function: Callable[..., Any]) -> Any:
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise Refused("an effect cannot be a generator: its body would run after the call was recorded")
+        if (key or undo) and not name and getattr(function, "__name__", "<lambda>") == "<lambda>":
+            # Two of them would share one name, and so each other's business keys and undos.
+            raise Refused("an effect with a key or an undo needs name=, unless it is a named function")
+        if lookup and is_async(lookup) and not is_async(function):
+            raise Refused("a sync effect needs a sync lookup: an async node could not wait for this one")
+        if undo and _takes_self(undo):
+            raise Refused("an undo cannot take self, which a roll-back does not have: use a plain function")
+        spec = EffectSpec(
+            name or _name_of(function),
+            function,
+            seconds(key_lifetime, "key_lifetime") if idempotent else None,
+            lookup,
+            None if settle_after is None else seconds(settle_after, "settle_after"),
+            certain,
+            undo if undo is None or hasattr(undo, "__onceward_effect__") else effect(undo),
+            key is not None,
+        )
+        if key or undo:
+            rival = _home(declared[spec.name].function) if spec.name in declared else None
+            if not name and rival not in (None, _home(function)):
+                raise Refused(f"{rival} has an effect named {spec.name} too: give one of them name=")
+            declared[spec.name] = spec
+        return _wrap(spec, key)
+
+    return declare(function) if function else declare
+
+
+def idempotency_key() -> str:
+    """The key of the effect that is running: the same on every retry, and different for every other call."""
+    key = current_key.get()
+    if key is None:
+        raise OutsideRun("idempotency_key() works only inside an effect")
+    return key
+
+
+def _includes_silence(kind: type[BaseException]) -> bool:
+    """Whether it covers an error that can come after the request was sent."""
+    silent = ("TimeoutError", "ConnectionResetError", "ReadTimeout", "ReadError", "APITimeoutError")
+    return kind.__name__ in silent or any(map(_includes_silence, kind.__subclasses__()))
+
+
+def _takes_self(function: Callable[..., Any]) -> bool:
+    return next(iter(inspect.signature(function).parameters), None) in ("self", "cls")
+
+
+def _home(function: Callable[..., Any]) -> Path | None:
+    module = sys.modules.get(getattr(function, "func", function).__module__)
+    file = getattr(module, "__file__", None)
+    return Path(file).resolve() if file else None
+
+
+def _name_of(function: Callable[..., Any]) -> str:
+    """From its file, as a script, a graph file and a module can be one file under three module names."""
+    named = getattr(function, "func", function)  # a partial has no name of its own
+    module = dotted(file) if (file := _home(function)) else named.__module__
+    return f"{module}.{getattr(named, '__qualname__', type(named).__qualname__)}"
+
+
+def _wrap(spec: EffectSpec, key: Callable[..., Any] | None) -> Any:
+    identity = Identity(spec.function)
+
+    async def run(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        position = here.get()
+        if position is None:
+            raise OutsideRun(
+                f"effect {spec.name} was called outside a run. Use onceward.testing in a unit test, "
+                "and contextvars.copy_context() in a thread of your own"
+            )
+        if position.over:
+            raise OutsideRun(f"effect {spec.name} was called after node {position.task.node} had ended")
+        arguments = identity.of(args, kwargs)
+        business_key = None
+        if key and (business_key := identity.apply(key, args, kwargs)) is None:
+            raise Fatal(f"the key of effect {spec.name} is None")
+        return await EffectCall(spec, position, bridge, args, kwargs, arguments, business_key).perform()
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return finish(run(INLINE, args, kwargs))
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await run(AWAITED, args, kwargs)
+
+    wrapper = cast(Any, update_wrapper(acall if is_async(spec.function) else call, spec.function))
+    wrapper.__onceward_effect__ = spec
+    wrapper.as_tool = lambda **names: _as_tool(spec, run, **names)
+    return wrapper
+
+
+def _as_tool(
+    spec: EffectSpec, run: Callable[..., Any], *, name: str | None = None, description: str | None = None
+) -> "BaseTool":
+    from langchain_core.tools import StructuredTool, ToolException
+
+    if _takes_self(spec.function):
+        raise Refused("as_tool() cannot see a method's object: declare effect(an_object.method) instead")
+
+    async def told(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        try:
+            return await run(bridge, args, kwargs)
+        except NotApplied as refusal:
+            raise ToolException(f"Not done: {refusal}") from refusal
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return finish(told(INLINE, args, kwargs))
+
+    async def acall(*args: Any, **kwargs: Any) -> Any:
+        return await told(AWAITED, args, kwargs)
+
+    name = name or spec.name.rpartition(".")[2]
+    return StructuredTool.from_function(
+        None if is_async(spec.function) else update_wrapper(call, spec.function),
+        update_wrapper(acall, spec.function),
+        name=name,
+        description=description or inspect.getdoc(spec.function) or name,
+        handle_tool_error=True,
+    )

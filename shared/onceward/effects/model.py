@@ -1,0 +1,146 @@
+"""What is stored about effects: one record per call, and one per business key."""
+
+from collections.abc import Iterable
+from hashlib import sha256
+from typing import Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import Insert, KeyRange, Mutation, Put, Row, Store, Swap, new_version
+
+Path = tuple[str, ...]
+EffectState = Literal["sending", "unknown", "applied", "not_applied", "undone"]
+
+JOURNALS = "j/"
+EFFECT, LATE, MEMO = "e", "l", "m"
+_OUTCOME = ("state", "result", "reason", "retryable", "released")
+
+
+def digest(*parts: object) -> str:
+    return sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def journal_prefix(run: int, step: int | None = None) -> str:
+    return f"{JOURNALS}{run:010d}/" + ("" if step is None else f"{step:010d}/")
+
+
+class EffectRecord(Struct, frozen=True, omit_defaults=True):
+    id: str
+    name: str
+    node: str
+    run: int
+    step: int
+    order: int
+    path: Path
+    arguments: bytes
+    key: str
+    """The idempotency key."""
+    state: EffectState
+    reached_after: float = 0
+    """How long its task ran before this call, so how long a replay may take to meet it."""
+    sends: int = 0
+    first_sent_at: float = 0
+    doubted_at: float = 0
+    """No send can have started after this."""
+    result: bytes = b""
+    reason: str = ""
+    retryable: bool = False
+    released: bool = False
+    """Not applied, and nothing relied on that, so it may be sent again."""
+    closed: bool = False
+    """The code that called it has finished for good, so no replay will meet it."""
+    kept: bool = False
+    """A person said that it stands for the call, although the arguments changed."""
+    shared: bool = False
+    """The result is that of another call with the same business key."""
+    undoable: bool = False
+    business: str = ""
+    """The part that holds its business key."""
+    generation: int = 0
+    claim: int = 0
+    """The version of the business key's row, while this call owns it."""
+    fingerprint: bytes = b""
+
+    @property
+    def in_doubt(self) -> bool:
+        return self.state in ("sending", "unknown")
+
+    def row(self, part: str, kind: str = EFFECT) -> Row:
+        # One late row per send, so that an older sender cannot overwrite what a newer one learned.
+        send = f".{self.sends:06d}" if kind == LATE else ""
+        return Row(part, f"{journal_prefix(self.run, self.step)}{kind}{self.id}{send}", pack(self))
+
+
+class KeyRecord(Struct, frozen=True):
+    state: Literal["owned", "applied", "free"]
+    generation: int
+    fingerprint: bytes
+    thread: str
+    """The part of the thread whose call owns it, or made the result."""
+    effect: str
+    since: float
+    result: bytes = b""
+
+
+def write_key(business: str, key: KeyRecord, was: int) -> Insert | Swap:
+    row = Row(business, "key", pack(key), new_version())
+    return Swap(row, was) if was else Insert(row)
+
+
+def read_key(store: Store, business: str) -> tuple[KeyRecord | None, int]:
+    rows = store.read([KeyRange(business, "key")])
+    return (unpack(rows[0].value, KeyRecord), rows[0].version) if rows else (None, 0)
+
+
+def conclude(part: str, record: EffectRecord) -> tuple[EffectRecord, list[Mutation]]:
+    """Once a call's outcome is known, its business key passes the outcome on to other runs."""
+    if record.in_doubt or not record.claim:
+        return record, []
+    applied = record.state == "applied"
+    # A receiver repeats its answer for a key, so a decline or an undo needs a new one.
+    spent = not applied and not record.retryable
+    key = KeyRecord(
+        "applied" if applied else "free",
+        record.generation + spent,
+        record.fingerprint,
+        part,
+        record.id,
+        record.first_sent_at,
+        record.result if applied else b"",
+    )
+    return replace(record, claim=0), [write_key(record.business, key, record.claim)]
+
+
+def writes(part: str, record: EffectRecord) -> list[Mutation]:
+    record, key = conclude(part, record)
+    return [Put(record.row(part)), *key]
+
+
+def kind_of(row: Row) -> str:
+    return row.key.rpartition("/")[2][0]
+
+
+def effects_in(rows: Iterable[Row]) -> list[EffectRecord]:
+    """The calls in the order made, with the outcomes that their senders stored after losing the lease."""
+    found: dict[str, EffectRecord] = {}
+    for row in rows:
+        if kind_of(row) == MEMO:
+            continue
+        new = unpack(row.value, EffectRecord)
+        if kind_of(row) == EFFECT:
+            found[new.id] = new
+        elif (old := found.get(new.id)) and _overrules(new, old):
+            found[new.id] = replace(old, **{field: getattr(new, field) for field in _OUTCOME})
+    return sorted(found.values(), key=lambda record: (record.run, record.step, record.order))
+
+
+def _overrules(late: EffectRecord, record: EffectRecord) -> bool:
+    if late.state == "applied":
+        return record.in_doubt or record.state == "not_applied"
+    return record.in_doubt and late.sends == record.sends
+
+
+def read_effects(store: Store, part: str, run: int, step: int | None = None) -> list[EffectRecord]:
+    return effects_in(store.read([KeyRange.under(part, journal_prefix(run, step))]))

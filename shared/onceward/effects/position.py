@@ -1,0 +1,254 @@
+"""Where in a run the code now running is. A place is the same on every replay, so keys derive from it."""
+
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from msgspec.structs import replace
+
+from onceward.effects import scope
+from onceward.effects.journal import Journal, under
+from onceward.effects.model import EffectRecord, Path, digest
+from onceward.errors import Fatal, Halt
+from onceward.state.codec import decode, encode, fingerprint
+from onceward.storage.ports import Backend
+from onceward.util.bridge import Bridge
+
+
+class InDoubt(Fatal):
+    kind = "effect_in_doubt"
+
+
+class Diverged(Fatal):
+    kind = "replay_diverged"
+
+
+def in_doubt(record: EffectRecord, why: str) -> InDoubt:
+    label = record.name.rpartition(".")[2]
+    return InDoubt(
+        f"{label} (effect {record.id}) may or may not have happened: {why}. Find out, then settle it",
+        cause=f"{label} in doubt",
+        details={"effect": record.id},
+    )
+
+
+def diverged(unmet: list[EffectRecord], how: str) -> Diverged:
+    record = min(unmet, key=lambda record: record.order)
+    label = record.name.rpartition(".")[2]
+    return Diverged(
+        f"node {record.node} called {label} (effect {record.id}) before, but {how}. Nothing new was sent. "
+        "Make the node repeatable and retry, or settle the effect",
+        cause=f"{label} not met again",
+        details={"effect": record.id},
+    )
+
+
+class Blocked(Halt):
+    """The task may start no other effect and store no writes. The step fails with `error`."""
+
+    def __init__(self, error: Exception) -> None:
+        super().__init__(str(error))
+        self.error = error
+
+
+@dataclass
+class RootTask:
+    """One of the step's own tasks, with all that runs inside it and its error handler."""
+
+    name: str
+    node: str
+    journal: Journal
+    started_at: float
+    ahead: set[str] = field(default_factory=set)
+    """The recorded calls that this attempt has not come by yet."""
+    blocked: Halt | None = None
+    replies: dict[str, bytes] = field(default_factory=dict)
+    """Model replies, journalled only if an effect follows, as only then must a replay repeat them."""
+    calls: dict[str, tuple[Path, threading.Event]] = field(default_factory=dict)
+    """The effect calls under way, each with the signal of its end."""
+
+    def __post_init__(self) -> None:
+        self.journal.take_up(self.name)
+        self.ahead.update(record.id for record in self.journal.of_task(self.name))
+
+    def commit_to_its_course(self, effect: str) -> None:
+        """An effect is about to be sent, so every replay must take the way that led to it."""
+        with self.journal.lock:
+            while self.replies:
+                self.journal.remember(*self.replies.popitem())
+            for caught in self.journal.released - self.ahead - {effect, *self.calls}:
+                if (record := self.journal.records[caught]).path[0] == self.name:
+                    self.journal.update(replace(record, released=False))
+
+    def records_ahead(self) -> list[EffectRecord]:
+        with self.journal.lock:
+            return [self.journal.records[effect] for effect in self.ahead]
+
+    def unmet(self) -> list[EffectRecord]:
+        """The recorded effects that this replay still has to come by."""
+        return [
+            record
+            for record in self.records_ahead()
+            if not record.shared
+            and (record.in_doubt or (record.state == "applied" and not (record.closed or record.kept)))
+        ]
+
+    def release(self, error: BaseException, *, final: bool) -> None:
+        """The task failed, so an effect whose `NotApplied` made it fail may be sent again."""
+        records = self.journal.of_task(self.name)
+        causes = {getattr(link, "effect_id", None) for link in _chain(error)}
+        relied_on = max((record.order for record in records if record.state != "not_applied"), default=-1)
+        for record in records:
+            if record.state != "not_applied" or record.released:
+                continue
+            last = record.order > relied_on
+            uncaught = record.id in causes and (last or getattr(error, "effect_id", None) == record.id)
+            if (uncaught and (final or record.retryable)) or (final and last and record.retryable):
+                self.journal.update(replace(record, released=True))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+here: ContextVar["Position | None"] = ContextVar("onceward_place", default=None)
+
+
+class Position:
+    """One attempt of a task, a nested task, a tool call or an effect's body."""
+
+    def __init__(self, task: RootTask, path: Path, parent: "Position | None" = None) -> None:
+        self.task, self.path, self.parent = task, path, parent
+        self.halt: Halt | None = None
+        self.over = False
+        self.replies: dict[str, list[Any]] = {}
+        """By prompt, the journalled model replies that this attempt has not been given yet."""
+        self._counts: dict[object, int] = {}
+        self._failed: dict[str, set[str]] = {}
+
+    def nth(self, *what: object) -> int:
+        """How many times this attempt has asked before."""
+        with self.task.journal.lock:
+            count = self._counts.get(what, 0)
+            self._counts[what] = count + 1
+        return count
+
+    def identify(self, *what: object) -> str:
+        journal = self.task.journal
+        return digest(journal.run_id, journal.step, self.path, what, self.nth(*what))
+
+    @contextmanager
+    def entered(self) -> Iterator[None]:
+        task = self.task
+        with task.journal.lock:  # a retry policy's next attempt is a replay too
+            task.ahead.update(record.id for record in task.journal.within(self.path))
+        mine, shared = here.set(self), scope.running.set(self)
+        try:
+            yield
+        finally:
+            self.over = True
+            scope.running.reset(shared)
+            here.reset(mine)
+
+    def begin_try(self, tool: str) -> Callable[[Exception | None], bool]:
+        """Middleware may try a tool again. If it failed after an effect, the next try is a replay.
+
+        Returns what to call if this try fails, which says whether that is so.
+        """
+        task, journal = self.task, self.task.journal
+
+        def met() -> set[str]:
+            return {record.id for record in journal.within(self.path)} - task.ahead
+
+        with journal.lock:
+            again = self._failed.pop(tool, set())
+            task.ahead |= again
+            counts, earlier = dict(self._counts), met()
+            replies = {prompt: list(left) for prompt, left in self.replies.items()}
+
+        def failed(error: Exception | None) -> bool:
+            with journal.lock:
+                task.ahead -= again  # there may be no further try
+                made = met() - earlier
+                if not any(journal.records[effect].state == "applied" for effect in made):
+                    return False
+                asked = {what: n for what, n in self._counts.items() if what == ("interrupt",)}
+                self._counts, self.replies, self._failed[tool] = counts | asked, replies, made
+                if error:
+                    task.release(error, final=False)
+                return True
+
+        return failed
+
+    @asynccontextmanager
+    async def calling(self, effect: str, bridge: Bridge) -> AsyncIterator[None]:
+        """One call of an effect at a time: an attempt that timed out may still be making it, in a thread."""
+        calls, done = self.task.calls, threading.Event()
+        while (other := calls.setdefault(effect, (self.path, done))[1]) is not done:
+            await bridge.blocking(other.wait)
+        try:
+            yield
+        finally:
+            del calls[effect]
+            done.set()
+
+    async def drain(self, bridge: Bridge) -> None:
+        """Wait for the calls that were started here. A failed `gather` leaves its others running."""
+        mine = self.path if self.parent else self.path[:1]
+        while busy := [done for path, done in list(self.task.calls.values()) if under(path, mine)]:
+            await bridge.blocking(busy[0].wait)
+
+    def mark(self, halt: Halt) -> None:
+        """Make a halt take hold, here and further out, even if something swallows it."""
+        position: Position | None = self
+        while position:
+            position.halt = position.halt or halt
+            position = position.parent
+
+    def stop(self, halt: Halt, *, block: bool = False) -> NoReturn:
+        """With `block`, the places that run beside this one stop too."""
+        if block and not self.task.blocked:
+            self.task.blocked = halt
+        self.mark(halt)
+        raise halt
+
+    def block(self, error: Exception) -> NoReturn:
+        self.stop(Blocked(error), block=True)
+
+    def check(self) -> None:
+        if halt := self.task.blocked or self.halt:
+            raise halt
+
+    @property
+    def backend(self) -> Backend:
+        return self.task.journal.backend
+
+    def memo(self, name: str, identity: Any) -> "_Memo":
+        return _Memo(self.task.journal, name, self.identify("memo", name, fingerprint(identity, name=name)))
+
+    def note(self, kind: str, **fields: Any) -> None:
+        self.task.journal.note(kind, **{"node": self.task.node, **fields})
+
+
+@dataclass(frozen=True)
+class _Memo:
+    journal: Journal
+    name: str
+    id: str
+
+    @property
+    def value(self) -> Any:
+        data = self.journal.memos.get(self.id)
+        return None if data is None else decode(data, name=self.name)
+
+    def save(self, value: Any, *, now: bool = False) -> None:
+        self.journal.remember(self.id, encode(value, name=self.name))
+        if now:
+            self.journal.fence.write()

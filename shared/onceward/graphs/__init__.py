@@ -1,0 +1,1 @@
+"""Finds and imports the user's graphs."""

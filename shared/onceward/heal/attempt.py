@@ -1,0 +1,101 @@
+"""Sends one choice to its source, and finds out whether an effect happened on the way."""
+
+import json
+import sys
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+from onceward.errors import Fatal
+from onceward.heal import responses
+from onceward.heal.progress import Choice, Strategy
+from onceward.heal.responses import SourceResponse
+from onceward.heal.spec import HealingSpec, Source, label
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import KeyRange
+from onceward.util.bridge import Bridge
+
+if TYPE_CHECKING:
+    from onceward.effects.position import Position
+
+
+class Attempt:
+    """Inside a run, each choice runs in a place named after it.
+
+    So the journal shows which choice made an effect, even one deep inside a plain function, and a replay
+    makes that choice again whatever the breakers say by then.
+    """
+
+    def __init__(self, spec: HealingSpec, position: "Position | None", question: str) -> None:
+        self.spec, self.position = spec, position
+        self.path = (*position.path, position.identify("healing", spec.name, question)) if position else ()
+
+    def committed(self) -> Choice | None:
+        """The choice under which an effect happened, or may have."""
+        if self.position is None:
+            return None
+        task, depth = self.position.task, len(self.path)
+        for record in task.journal.of_task(task.name):
+            if record.path[:depth] == self.path and record.state != "not_applied":
+                source, parameters, turn = json.loads(record.path[depth])
+                strategy: Strategy = (
+                    "backup" if source != self.spec.name else "parameters" if parameters else "first"
+                )
+                return Choice(strategy, source, parameters, turn=turn)
+        return None
+
+    def retried_since(self, at: float) -> bool:
+        """Whether an operator has retried the run since, and no later effect rests on the old outcome."""
+        if self.position is None or self.position.task.unmet():
+            return False
+        from onceward.effects.journal import NOTES
+
+        journal = self.position.task.journal
+        rows = journal.backend.store.read([KeyRange.under(journal.part, f"{NOTES}{journal.run:010d}/")])
+        notes = (json.loads(unpack(row.value, str)) for row in rows)
+        return any(note["kind"] == "retried" and note["at"] > at for note in notes)
+
+    async def send(self, bridge: Bridge, choice: Choice, arguments: Mapping[str, Any]) -> SourceResponse:
+        source = self.spec.sources.get(choice.source)
+        if source is None:
+            raise Fatal(f"{self.spec.name} had chosen {choice.source}, which is no longer one of its sources")
+        keywords = self._keywords(source, choice, arguments)
+        inner = None
+        if self.position:
+            name = label([choice.source, choice.parameters, choice.turn])
+            inner = type(self.position)(self.position.task, (*self.path, name), self.position)
+        try:
+            with inner.entered() if inner else nullcontext():
+                reply = await _read(bridge, await bridge.call(source.function, **keywords))
+        except Exception as error:
+            if _is_for_the_graph(error):
+                raise
+            reply = responses.from_error(error)
+        if self.position:
+            self.position.check()  # the source may have swallowed a halt
+        return reply
+
+    def _keywords(self, source: Source, choice: Choice, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        asked = self.spec.complete(arguments)
+        # A backup need not know the primary's tunable parameters, but gets the rest of the question.
+        given = {k: v for k, v in arguments.items() if source.takes(k) or k not in self.spec.tunable}
+        needed = {k: asked[k] for k in source.parameters if k in asked and k not in source.defaults}
+        return {**needed, **given, **(self.spec.declared(choice.parameters) or choice.parameters)}
+
+
+async def _read(bridge: Bridge, result: Any) -> SourceResponse:
+    status = responses.status_of(result)
+    if status is None:
+        return responses.from_value(result)
+    for name in ("content", "data"):
+        if isinstance(body := getattr(result, name, None), bytes | str):
+            break
+    else:
+        body = await bridge.call(result.read) if hasattr(result, "read") else result.text
+    return responses.from_response(result, status, body)
+
+
+def _is_for_the_graph(error: Exception) -> bool:
+    """A pause, a jump to a parent graph, or a verdict that another try cannot change."""
+    errors = sys.modules.get("langgraph.errors")
+    return isinstance(error, Fatal) or (errors is not None and isinstance(error, errors.GraphBubbleUp))

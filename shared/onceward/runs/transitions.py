@@ -1,0 +1,139 @@
+"""What a claim and each end of an attempt do to a run. Each function edits one `Change`."""
+
+import json
+
+from onceward.errors import Fatal, LeaseLost, is_final
+from onceward.runs import status
+from onceward.runs.model import Slot
+from onceward.runs.thread import Change
+from onceward.settings import Settings
+from onceward.stepping.contract import Cursor, FinishedStep, UnfinishedStep
+from onceward.storage.ports import new_version
+
+
+class Crashed(Fatal):
+    kind = "crashed"
+
+
+class WaitedTooLong(Fatal):
+    kind = "waited_too_long"
+
+
+def claim(change: Change, settings: Settings) -> Slot | None:
+    """Lease a slot that is due. The attempt is counted now, in case it kills its process."""
+    run, now = change.run, change.now
+    if run.finished or run.status == "dead":
+        return None
+    if expired := [q for q in run.questions if q.deadline is not None and q.deadline <= now]:
+        run.answers |= {question.id: question.default for question in expired}
+        run.questions = [question for question in run.questions if question.id not in run.answers]
+        status.note(change, "timed_out", interrupts=[question.id for question in expired])
+        status.let_go_on(change, {question.task for question in expired})
+    for slot in run.slots:
+        if slot.due is None or slot.due > now:
+            continue
+        if slot.lease:
+            node = ", ".join(run.cursor.next) or None
+            lost = Crashed("the worker died, froze or passed the step deadline", cause=f"crash in {node}")
+            status.record_failure(change, slot, failure := status.failure_of(lost, node, now))
+            if slot.attempts > settings.retries:
+                status.give_up(slot, failure)
+                status.refresh(change)
+                continue
+        slot.lease, slot.due = new_version(), now + settings.lease_seconds
+        slot.attempts += 1
+        change.durable = False  # nothing that follows can reach the disk without it
+        return slot
+    return None
+
+
+def step_finished(change: Change, finished: FinishedStep, keep: Slot | None) -> None:
+    """The step is over. With `keep`, that slot's worker holds on to the thread for the next one."""
+    run = change.run
+    run.steps += bool(finished.ran)
+    batches = [Slot(change.now, batch) for batch in range(finished.batches)]
+    if finished.status == "paused":
+        batches = [Slot(None, slot.batch) for slot in batches] or [Slot()]
+    journalled = run.journalled and not finished.ran  # if no node ran, the step and its journal are the same
+    status.begin_step(change, finished.cursor, batches or [_next_slot(change, keep)])
+    run.journalled = journalled
+    if finished.status == "done":
+        status.finish(change, "done")
+    else:
+        status.refresh(change)
+
+
+def undid(change: Change, slot: Slot, *, step: int, last: bool, keep: bool) -> None:
+    if change.run.steps != step:
+        raise LeaseLost
+    change.run.steps += 1
+    status.begin_step(change, Cursor(), [_next_slot(change, slot if keep else None)])
+    if last:
+        status.finish(change, "cancelled")
+
+
+def _next_slot(change: Change, keep: Slot | None) -> Slot:
+    return Slot(keep.due, lease=keep.lease, attempts=1) if keep else Slot(change.now)
+
+
+def held(
+    change: Change, slot: Slot, unfinished: UnfinishedStep, settings: Settings, *, doubtful: bool
+) -> None:
+    run, now = change.run, change.now
+    known = {question.id: question for question in run.questions}  # asked again, one keeps its deadline
+    # The questions of tasks that ran are replaced by those that they asked this time.
+    ran = {name for name, until in slot.suspended.items() if until is not None}
+    run.questions = [question for question in run.questions if question.task not in ran]
+    for rejected, reason in unfinished.rejected.items():
+        run.answers.pop(rejected, None)
+        run.answered.pop(rejected, None)
+        refusal = Fatal(f"the answer to {rejected} was refused: {reason}")
+        status.record_failure(change, slot, status.failure_of(refusal, None, now))
+    slot.lease, slot.suspended = 0, dict(unfinished.suspended)
+    run.questions += [known.get(q.id, q) for q in unfinished.questions if q.id not in run.answers]
+    answered = {question.task for question in unfinished.questions if question.id in run.answers}
+    slot.suspended |= dict.fromkeys(answered.union(slot.woken).intersection(slot.suspended), 0)
+    slot.woken = []
+    status.limit_dialogue(run)
+
+    error = unfinished.error
+    if unfinished.postponed and unfinished.postponed.patience is not None and error is None:
+        slot.postponed_since = slot.postponed_since or now
+        if now - slot.postponed_since >= unfinished.postponed.patience:
+            error = WaitedTooLong(f"gave up after {now - slot.postponed_since:.0f} s: {unfinished.postponed}")
+    if error and not unfinished.needs_async:
+        _failed(change, slot, error, unfinished.node, settings, doubtful)
+    else:
+        run.cursor.is_async |= unfinished.needs_async
+        slot.attempts -= 1
+        # One step can hold a whole conversation, whose troubles must not add up over its turns.
+        if not (unfinished.postponed or unfinished.needs_async):
+            slot.attempts = 0
+        if not (unfinished.postponed and unfinished.postponed.patience):
+            slot.postponed_since = None
+        times = [until for until in (*slot.suspended.values(), unfinished.wake_at) if until is not None]
+        if unfinished.needs_async or unfinished.rejected:
+            times.append(now)
+        slot.due = max(now, min(times)) if times else None
+        if not times and not slot.suspended:
+            run.slots.remove(slot)
+    status.refresh(change)
+
+
+def _failed(
+    change: Change, slot: Slot, error: BaseException, node: str | None, settings: Settings, doubtful: bool
+) -> None:
+    failure = status.failure_of(error, node, change.now)
+    status.record_failure(change, slot, failure)
+    if not is_final(error) and slot.attempts <= settings.retries:
+        slot.due = change.now + settings.retry_seconds * 2 ** (slot.attempts - 1)
+    elif doubtful and not isinstance(error, Fatal):
+        status.give_up(slot, json.dumps(json.loads(failure) | {"kind": "effect_in_doubt"}))
+    else:
+        status.give_up(slot, failure)
+
+
+def released(change: Change, slot: Slot) -> None:
+    """The worker is shutting down, which is not the step's fault."""
+    slot.lease, slot.due = 0, change.now
+    slot.attempts -= 1

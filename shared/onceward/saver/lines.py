@@ -1,0 +1,303 @@
+"""Reads and appends to lines of checkpoints, as bytes.
+
+Checkpoints join a line's log in the order in which they are put, forks included, so a frame holds what
+differs from the checkpoint put before it. That is nearly always its parent.
+"""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple, TypeVar
+
+from onceward.errors import OncewardError
+from onceward.saver.rows import (
+    HEADS,
+    INHERITED,
+    VALUE,
+    CheckpointRow,
+    FrameRange,
+    Line,
+    LineHead,
+    Past,
+    TaskWrites,
+)
+from onceward.state.frames import Log, Snapshot, size
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import (
+    Conflict,
+    Insert,
+    KeyRange,
+    Mutation,
+    Put,
+    Row,
+    Store,
+    Swap,
+    Unavailable,
+    new_version,
+)
+
+T = TypeVar("T")
+
+PAGE = 128
+_REMEMBERED_BYTES = 64 * 2**20
+_PAGE_BYTES = 32 * 2**20
+_TRIES = 3
+
+
+class Moved(OncewardError):
+    """Rows went between two reads: the thread was pruned or deleted meanwhile."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "a checkpoint's rows are missing: its thread was pruned or deleted while it was read"
+        )
+
+
+class Saved(NamedTuple):
+    entry: CheckpointRow
+    snapshot: Snapshot
+    tasks: list[TaskWrites]
+
+
+class Tip(NamedTuple):
+    """A line at one version of its head. `entry` belongs to the log's image, if that is the latest."""
+
+    version: int = 0
+    head: LineHead | None = None
+    log: Log = Log()
+    entry: CheckpointRow | None = None
+
+    def extended(self, line: Line, snapshot: Snapshot) -> tuple[Log, Put]:
+        log, row = self.log.append(line.part, {**dict.fromkeys(self.log.snapshot), **snapshot})
+        return log, Put(row._replace(key=line.key(row.key)))
+
+    def moved_to(self, line: Line, head: LineHead) -> Insert | Swap:
+        row = Row(line.part, line.head.start, pack(head), new_version())
+        return Swap(row, self.version) if self.head else Insert(row)
+
+
+def again_if_moved(read: Callable[[], T]) -> T:
+    for _ in range(_TRIES):
+        try:
+            return read()
+        except Moved:
+            continue
+    return read()
+
+
+def tasks_in(line: Line, checkpoint: str, rows: Iterable[Row]) -> list[TaskWrites]:
+    """In the order in which LangGraph applies their writes."""
+    prefix = line.place(checkpoint).start
+    tasks = [
+        unpack(row.value, TaskWrites) for row in rows if row.key.startswith(prefix) and row.key != prefix
+    ]
+    return sorted(tasks, key=lambda task: (task.path, task.id))
+
+
+class Lines:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._lock = threading.Lock()
+        self._tips: OrderedDict[Line, tuple[Tip, int]] = OrderedDict()
+        self._bytes = 0
+
+    # A remembered tip only saves reads: the head's version is checked whenever it is used.
+
+    def recall(self, line: Line) -> Tip | None:
+        with self._lock:
+            return self._tips[line][0] if line in self._tips else None
+
+    def remember(self, line: Line, tip: Tip | None) -> None:
+        with self._lock:
+            self._bytes -= self._tips.pop(line, (None, 0))[1]
+            if tip is not None:
+                self._tips[line] = tip, 4096 + size(tip.log.snapshot)
+                self._bytes += self._tips[line][1]
+            while self._bytes > _REMEMBERED_BYTES and len(self._tips) > 1:
+                self._bytes -= self._tips.popitem(last=False)[1][1]
+
+    def commit(self, mutations: Sequence[Mutation]) -> None:
+        """Sends again if the reply is lost. The caller then meets its own write as a `Conflict`."""
+        for _ in range(_TRIES - 1):
+            try:
+                return self.store.commit(mutations)
+            except Unavailable:
+                continue
+        return self.store.commit(mutations)
+
+    def read(self, *spans: KeyRange) -> dict[str, Row]:
+        return {row.key: row for row in self.store.read(spans)}
+
+    def of_thread(self, part: str) -> list[Line]:
+        return [Line(part, key.removeprefix(HEADS)) for key in self.read(KeyRange.under(part, HEADS))]
+
+    def latest(self, line: Line) -> tuple[Tip, Saved | None]:
+        """One read if this process saw the line last, and otherwise two."""
+        known = self.recall(line)
+        guess = [line.place_and_tasks(known.entry.place.id)] if known and known.entry else []
+        rows = self.read(line.head, *guess)
+        row = rows.get(line.head.start)
+        if row is None:
+            self.remember(line, Tip())
+            return Tip(), None
+        if known and known.entry and known.version == row.version:
+            tasks = tasks_in(line, known.entry.place.id, rows.values())
+            return known, Saved(known.entry, known.log.snapshot, tasks)
+        head = unpack(row.value, LineHead)
+        place = head.latest
+        spans = {line.frames(head.first, head.last), line.frames(place.first, place.last)}
+        rows = self.read(*spans, line.entry(place.order), line.place_and_tasks(place.id))
+        frames = _frames(line, rows)
+        log = _replay(Log(), frames, head.first, head.last)
+        entry = _entry(line, place, rows)
+        is_last = place.last == head.last
+        tip = Tip(row.version, head, log, entry if is_last else None)
+        self.remember(line, tip)
+        snapshot = log.snapshot if is_last else _replay(Log(), frames, place.first, place.last).snapshot
+        return tip, Saved(entry, snapshot, tasks_in(line, place.id, rows.values()))
+
+    def get(self, line: Line, checkpoint: str | None) -> Saved | None:
+        if not checkpoint:
+            return again_if_moved(lambda: self.latest(line))[1]
+        return again_if_moved(lambda: self._get(line, checkpoint))
+
+    def _get(self, line: Line, checkpoint: str) -> Saved | None:
+        rows = self.read(line.head, line.place_and_tasks(checkpoint))
+        if (row := rows.get(line.place(checkpoint).start)) is None:
+            return None
+        place, tasks = unpack(row.value, FrameRange), tasks_in(line, checkpoint, rows.values())
+        tip, head = self.recall(line), rows.get(line.head.start)
+        if tip and tip.entry and tip.entry.place == place and head and head.version == tip.version:
+            return Saved(tip.entry, tip.log.snapshot, tasks)
+        rows = self.read(line.frames(place.first, place.last), line.entry(place.order))
+        log = _replay(Log(), _frames(line, rows), place.first, place.last)
+        return Saved(_entry(line, place, rows), log.snapshot, tasks)
+
+    def place(self, line: Line, checkpoint: str | None) -> FrameRange | None:
+        for row in self.store.read([line.place(checkpoint) if checkpoint else line.head]):
+            return unpack(row.value, FrameRange) if checkpoint else unpack(row.value, LineHead).latest
+        return None
+
+    def entries(self, line: Line, newest: int | None = None, page: int = PAGE) -> Iterator[CheckpointRow]:
+        """Newest first."""
+        span = line.entries() if newest is None else line.entries(newest)
+        while True:
+            entries = [unpack(row.value, CheckpointRow) for row in self.store.read([span], limit=page)]
+            yield from entries
+            if len(entries) < page:
+                return
+            span, page = line.entries(entries[-1].place.order - 1), PAGE
+
+    def load(self, line: Line, entries: Iterable[CheckpointRow]) -> Iterator[Saved]:
+        """One read for each page, with no more than a page of states in memory."""
+        page: list[CheckpointRow] = []
+        for entry in entries:
+            page.append(entry)
+            if len(page) == PAGE or sum(other.size for other in page) > _PAGE_BYTES:
+                yield from self._load(line, page)
+                page = []
+        if page:
+            yield from self._load(line, page)
+
+    def _load(self, line: Line, entries: list[CheckpointRow]) -> list[Saved]:
+        places = sorted((entry.place for entry in entries), key=lambda place: place.last)
+        reach = {place.first: place.last for place in places}
+        rows = self.read(
+            *(line.frames(first, last) for first, last in reach.items()),
+            *(line.place_and_tasks(place.id) for place in places),
+        )
+        frames, tasks = _frames(line, rows), self._by_checkpoint(line, rows)
+        log, snapshots = Log(), {}
+        for place in places:
+            if line.place(place.id).start not in rows:
+                raise Moved
+            log = _replay(log, frames, place.first, place.last)
+            snapshots[place.id] = log.snapshot
+        return [Saved(entry, snapshots[entry.place.id], tasks(entry.place.id)) for entry in entries]
+
+    @staticmethod
+    def _by_checkpoint(line: Line, rows: dict[str, Row]) -> Callable[[str], list[TaskWrites]]:
+        groups: dict[str, list[Row]] = {}
+        for key, row in rows.items():
+            groups.setdefault(key.rpartition("/")[0] + "/", []).append(row)
+        return lambda checkpoint: tasks_in(line, checkpoint, groups.get(line.place(checkpoint).start, ()))
+
+    def add_writes(self, line: Line, checkpoint: str, task: TaskWrites) -> None:
+        """The first write at each index stands. Errors and interrupts, below zero, are replaced."""
+        span = line.task(checkpoint, task.id)
+        mutation: Mutation = Insert(Row(line.part, span.start, pack(task), new_version()))
+        while True:
+            try:
+                return self.commit([mutation])
+            except Conflict:
+                rows = self.store.read([span])
+            merged = dict(task.writes)
+            for row in rows:
+                old = unpack(row.value, TaskWrites).writes
+                merged |= {at: write for at, write in old.items() if at >= 0 or at not in merged}
+                if merged == old:
+                    return None
+            new = Row(line.part, span.start, pack(TaskWrites(task.id, task.path, merged)), new_version())
+            mutation = Swap(new, rows[0].version) if rows else Insert(new)
+
+    def past(self, line: Line, place: FrameRange, channels: Iterable[str]) -> dict[str, Past]:
+        """Each channel's last value among the checkpoint's ancestors, and the writes since."""
+        pasts = {channel: Past(None, []) for channel in channels}
+        chain: list[tuple[CheckpointRow, set[str]]] = []  # with the channels whose writes count there
+        bases: dict[str, CheckpointRow] = {}
+        wanted: str | None = place.id
+        for entry in self.entries(line, place.order):
+            if entry.place.id != wanted:
+                continue
+            open_channels = pasts.keys() - bases.keys()
+            if wanted != place.id:
+                chain.append((entry, open_channels))
+                bases |= dict.fromkeys(open_channels.intersection(entry.held), entry)
+            if entry.inherits:
+                bases = dict.fromkeys(open_channels, entry) | bases
+            wanted = entry.parent
+            if wanted is None or len(bases) == len(pasts):
+                break
+        else:
+            # The walk ended at a missing parent. Pruning moves what it keeps, so this tells if that is why.
+            if self.place(line, place.id) != place:
+                raise Moved
+        seeds = {entry.place.id: entry for entry in bases.values()}
+        snapshots = {saved.entry.place.id: saved.snapshot for saved in self.load(line, seeds.values())}
+        for channel, entry in bases.items():
+            snapshot = snapshots[entry.place.id]
+            if entry.place.id != place.id and VALUE + channel in snapshot:
+                pasts[channel].seed = snapshot[VALUE + channel]
+            elif INHERITED + channel in snapshot:
+                pasts[channel] = unpack(snapshot[INHERITED + channel], Past)
+        chain.reverse()
+        for at in range(0, len(chain), PAGE):
+            page = chain[at : at + PAGE]
+            rows = self.read(*(line.place_and_tasks(entry.place.id) for entry, _ in page))
+            tasks = self._by_checkpoint(line, rows)
+            for entry, counted in page:
+                if line.place(entry.place.id).start not in rows:
+                    raise Moved
+                for task in tasks(entry.place.id):
+                    for _, (channel, data) in sorted(task.writes.items()):
+                        if channel in counted:
+                            pasts[channel].writes.append((task.id, data))
+        return pasts
+
+
+def _frames(line: Line, rows: dict[str, Row]) -> dict[int, Row]:
+    return {int(key.rpartition("/")[2]): row for key, row in rows.items() if line.is_frame(row)}
+
+
+def _replay(log: Log, frames: dict[int, Row], first: int, last: int) -> Log:
+    numbers = range(log.last + 1 if log.first == first else first, last + 1)
+    if not all(number in frames for number in numbers):
+        raise Moved
+    return log.extend(frames[number] for number in numbers)
+
+
+def _entry(line: Line, place: FrameRange, rows: dict[str, Row]) -> CheckpointRow:
+    row = rows.get(line.entry(place.order).start)
+    if row is None or (entry := unpack(row.value, CheckpointRow)).place != place:
+        raise Moved
+    return entry

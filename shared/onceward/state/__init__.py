@@ -1,0 +1,1 @@
+"""A graph's state and long-term memory, as stored bytes."""

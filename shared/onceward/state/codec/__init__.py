@@ -1,0 +1,7 @@
+"""Turns state into bytes and back without loss. What cannot be carried is refused by name."""
+
+from onceward.state.codec.classes import reading_for
+from onceward.state.codec.display import to_json
+from onceward.state.codec.wire import MAX_DEPTH, decode, encode, fingerprint
+
+__all__ = ["MAX_DEPTH", "decode", "encode", "fingerprint", "reading_for", "to_json"]

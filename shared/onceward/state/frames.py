@@ -1,0 +1,108 @@
+"""A thread's state over time: numbered frames, each holding what changed since the one before.
+
+A frame is written whole once the frames since the last whole one cost twice the state's size. So a
+load reads at most about twice the state, and storage grows with what changed, however long the history.
+"""
+
+from collections.abc import Iterable, Mapping
+from types import MappingProxyType
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from onceward.errors import OncewardError
+from onceward.state.diff import diff, patch
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.ports import KeyRange, Row
+
+Snapshot = Mapping[str, bytes]
+"""Everything that one moment of a thread consists of, as encoded values by name."""
+Changes = Mapping[str, bytes | None]
+"""New values by name. None removes one."""
+
+FRAMES = "f/"
+MAX_STATE_BYTES = 64 * 2**20  # a whole frame has to fit in one commit
+_ROW_COST = 512  # reading a row takes about as long as reading this many bytes
+_SLACK = 2048
+_WORTH_DIFFING = 128
+
+
+class Frame(Struct, array_like=True):
+    whole: bool
+    values: dict[str, bytes]
+    edits: dict[str, list[tuple[int, int, bytes]]]
+    removed: list[str]
+    bases: dict[str, str] = {}
+    """For a new name, the value that its edits start from."""
+
+    def cost(self) -> int:
+        edited = sum(len(edit[2]) + 8 for edits in self.edits.values() for edit in edits)
+        return _ROW_COST + size(self.values) + edited
+
+
+def size(snapshot: Snapshot) -> int:
+    return sum(map(len, snapshot)) + sum(map(len, snapshot.values()))
+
+
+def frame_key(number: int) -> str:
+    return f"{FRAMES}{number:012d}"
+
+
+def frame_span(part: str, first: int, last: int) -> KeyRange:
+    return KeyRange(part, frame_key(first), frame_key(last + 1))
+
+
+class Log(NamedTuple):
+    """The image at frame `last`, which frames `first` to `last` add up to."""
+
+    snapshot: Snapshot = MappingProxyType({})
+    first: int = 0
+    last: int = 0
+    cost: int = 0
+
+    def append(self, part: str, changes: Changes) -> tuple["Log", Row]:
+        snapshot = dict(self.snapshot)
+        frame = Frame(False, {}, {}, [])
+        for name, new in changes.items():
+            old = snapshot.get(name)
+            if new == old:
+                continue
+            if new is None:
+                del snapshot[name]
+                frame.removed.append(name)
+                continue
+            snapshot[name] = new
+            if old is None and len(new) > _SLACK and self.snapshot:  # a paused step holds copies of the state
+                base = min(self.snapshot, key=lambda other: abs(len(self.snapshot[other]) - len(new)))
+                frame.bases[name], old = base, self.snapshot[base]
+            if old is None or len(new) < _WORTH_DIFFING:
+                frame.values[name] = new
+            else:
+                frame.edits[name] = diff(old, new)
+        number = self.last + 1
+        log = Log(snapshot, self.first, number, self.cost + frame.cost())
+        if not self.last or log.cost > 2 * size(snapshot) + _SLACK:
+            frame = Frame(True, snapshot, {}, [])
+            log = Log(snapshot, number, number, frame.cost())
+        return log, Row(part, frame_key(number), pack(frame))
+
+    def extend(self, rows: Iterable[Row]) -> "Log":
+        """The log after these frames, which follow this log's last or begin with a whole one."""
+        values: dict[str, bytes | bytearray] = dict(self.snapshot)
+        _, first, last, cost = self
+        for row in rows:
+            frame, number = unpack(row.value, Frame), int(row.key.rpartition("/")[2])
+            if frame.whole:
+                values, first, cost = {}, number, 0
+            elif number != last + 1:
+                raise OncewardError(f"frame {number - 1} of {row.part} is missing")
+            values.update({name: bytes(values[base]) for name, base in frame.bases.items()})
+            values.update(frame.values)
+            for name, edits in frame.edits.items():
+                value = values[name]
+                values[name] = buffer = value if isinstance(value, bytearray) else bytearray(value)
+                patch(buffer, edits)
+            for name in frame.removed:
+                del values[name]
+            last, cost = number, cost + frame.cost()
+        return Log({name: bytes(value) for name, value in values.items()}, first, last, cost)

@@ -1,0 +1,67 @@
+"""How a LangGraph checkpoint is laid out in an image. Reading one needs no graph."""
+
+import json
+from typing import Any
+
+import msgspec
+
+from onceward.state.codec import decode
+from onceward.state.frames import Snapshot
+
+HEADER = "checkpoint"
+OPTIONS = "options"  # the run's config and context
+VALUE = "v:"  # by channel
+UNTRACKED = "u:"  # by channel: values that last until the run ends or pauses
+SHOWN = "o:"  # by channel: what it reads as, where that is not its stored value
+WRITES = "w:"  # by batch: writes of the step's finished tasks
+SUBGRAPH = "g:"  # by namespace: checkpoints of a subgraph that paused in this step
+STATEFUL = "s:"  # by namespace: checkpoints of a subgraph that keeps state between calls
+
+
+class Header(msgspec.Struct, array_like=True):
+    id: str
+    ts: str
+    parent: str | None
+    source: str
+    step: int
+    versions: dict[str, Any]
+    seen: dict[str, dict[str, Any]]
+    updated: list[str] | None
+    output: str | list[str]
+    run: int
+    ran: list[str]
+    """The nodes whose writes made this checkpoint."""
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
+
+_decoder = msgspec.msgpack.Decoder(Header)
+
+
+def header_of(snapshot: Snapshot) -> Header | None:
+    return _decoder.decode(snapshot[HEADER]) if HEADER in snapshot else None
+
+
+def section(snapshot: Snapshot, prefix: str) -> dict[str, Any]:
+    """The decoded values under a prefix."""
+    names = [name[len(prefix) :] for name in snapshot if name.startswith(prefix)]
+    return {name: decode(snapshot[prefix + name], name=name) for name in names}
+
+
+def output_of(snapshot: Snapshot) -> Any:
+    """What `invoke` would return."""
+    header = header_of(snapshot)
+    if header is None:
+        return {}
+    values = {}
+    for channel in [header.output] if isinstance(header.output, str) else header.output:
+        stored = (snapshot.get(prefix + channel) for prefix in (SHOWN, VALUE, UNTRACKED))
+        if data := next((data for data in stored if data is not None), None):  # empty: not readable yet
+            values[channel] = decode(data, name=channel)
+    return values.get(header.output) if isinstance(header.output, str) else values
+
+
+def largest(snapshot: Snapshot) -> str:
+    names = sorted(snapshot, key=lambda name: -len(snapshot[name]))[:3]
+    return ", ".join(f"{json.dumps(name[2:])} ({len(snapshot[name]) / 2**20:.1f} MiB)" for name in names)

@@ -1,0 +1,165 @@
+"""LangGraph's loop has a sync and an async form. An engine hides which one a graph needs."""
+
+import asyncio
+import os
+import threading
+import traceback
+from collections.abc import Coroutine, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from functools import cache
+from types import FunctionType, MethodType
+from typing import Any, TypeVar
+
+from langchain_core.runnables import RunnableBinding, RunnableLambda
+from langchain_core.tools import BaseTool
+from langgraph.callbacks import (
+    get_async_graph_callback_manager_for_config,
+    get_sync_graph_callback_manager_for_config,
+)
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+from langgraph.types import PregelExecutableTask
+
+from onceward.upstream import (
+    AsyncBackgroundExecutor,
+    AsyncPregelLoop,
+    BackgroundExecutor,
+    PregelRunner,
+    RunnableCallable,
+    SyncPregelLoop,
+    get_async_callback_manager_for_config,
+    get_callback_manager_for_config,
+)
+from onceward.util.bridge import AWAITED, INLINE, finish
+
+T = TypeVar("T")
+
+_ASYNC_ONLY = (
+    "No synchronous function provided",
+    "does not support sync invocation",
+    "Synchronous implementation of",
+    "In an sync context async tasks cannot be called",
+    "Cannot invoke a coroutine function synchronously",
+)
+_UNWRITTEN = ("AgentMiddleware.wrap_model_call", "AgentMiddleware.wrap_tool_call")
+_LIBRARIES = ("langchain.", "langsmith.", "deepagents.")
+
+
+class LoopDriver:
+    bridge = INLINE
+    loop: Any = SyncPregelLoop
+    callbacks: Any = staticmethod(get_callback_manager_for_config)
+    graph_callbacks: Any = staticmethod(get_sync_graph_callback_manager_for_config)
+    enter, exit = "__enter__", "__exit__"
+    match_cached, schedule_handler = "match_cached_writes", "schedule_error_handler"
+
+    async def tick(
+        self, loop: Any, runner: PregelRunner, tasks: Sequence[PregelExecutableTask], timeout: float | None
+    ) -> None:
+        for _ in runner.tick(tasks, timeout=timeout, schedule_task=loop.accept_push):
+            pass
+
+    async def reopen(self, loop: Any) -> None:
+        """Give a loop that has exited a new executor."""
+        loop.submit = loop.stack.enter_context(BackgroundExecutor(loop.config))
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        return finish(coroutine)
+
+
+class _AsyncLoopDriver(LoopDriver):
+    bridge = AWAITED
+    loop = AsyncPregelLoop
+    callbacks = staticmethod(get_async_callback_manager_for_config)
+    graph_callbacks = staticmethod(get_async_graph_callback_manager_for_config)
+    enter, exit = "__aenter__", "__aexit__"
+    match_cached, schedule_handler = "amatch_cached_writes", "aschedule_error_handler"
+
+    async def tick(
+        self, loop: Any, runner: PregelRunner, tasks: Sequence[PregelExecutableTask], timeout: float | None
+    ) -> None:
+        async for _ in runner.atick(tasks, timeout=timeout, schedule_task=loop.aaccept_push):
+            pass
+
+    async def reopen(self, loop: Any) -> None:
+        loop.submit = await loop.stack.enter_async_context(AsyncBackgroundExecutor(loop.config))
+
+    def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        with _starting:
+            loop = _event_loop(os.getpid())
+        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+
+
+SYNC, ASYNC = LoopDriver(), _AsyncLoopDriver()
+_starting = threading.Lock()
+
+
+@cache
+def _event_loop(process: int) -> asyncio.AbstractEventLoop:
+    """One per process, because a graph's async clients belong to the loop that first used them."""
+    loop = asyncio.new_event_loop()
+    loop.set_default_executor(ThreadPoolExecutor(256, "onceward-blocking"))
+
+    def serve() -> None:
+        while True:
+            with suppress(SystemExit, KeyboardInterrupt):  # one node's exit must not stop every other run
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="onceward-async", daemon=True).start()
+    return loop
+
+
+def needs_async(graph: Pregel[Any, Any, Any, Any]) -> bool:
+    """Whether any part that can be seen from here is async only."""
+    seen: dict[int, Any] = {}
+    parts: list[Any] = [graph]
+    while parts:
+        if id(part := parts.pop()) not in seen:
+            seen[id(part)] = part
+            if _async_only(part):
+                return True
+            parts += _inside(part)
+    return False
+
+
+def asks_for_async(error: BaseException) -> bool:
+    """Tools, and graphs that a node calls, can turn out to be async only when they run."""
+    if isinstance(error, NotImplementedError):
+        frames = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
+        if frames[-1:] == ["_run"]:
+            return True
+    known = isinstance(error, TypeError | RuntimeError)
+    return known and any(phrase in str(error) for phrase in _ASYNC_ONLY)
+
+
+def _async_only(part: Any) -> bool:
+    if isinstance(part, Pregel):
+        return bool(part.step_timeout) or any(node.timeout is not None for node in part.nodes.values())
+    if isinstance(part, MethodType):
+        return getattr(part, "__qualname__", None) in _UNWRITTEN
+    return (isinstance(part, RunnableCallable | RunnableLambda) and not getattr(part, "func", None)) or (
+        isinstance(part, BaseTool) and getattr(part, "func", True) is None
+    )
+
+
+def _inside(part: Any) -> Iterator[Any]:
+    if isinstance(part, Pregel):
+        for node in part.nodes.values():
+            yield from getattr(node.bound, "steps", [node.bound])
+        for branches in getattr(getattr(part, "builder", None), "branches", {}).values():
+            yield from (branch.path for branch in branches.values())
+    elif isinstance(part, ToolNode):
+        yield from (part.tools_by_name, part._wrap_tool_call)
+    elif isinstance(part, RunnableBinding):
+        yield part.bound
+    elif isinstance(part, RunnableCallable | BaseTool):
+        yield getattr(part, "func", None)
+    elif type(part) in (dict, list):
+        yield from part.values() if isinstance(part, dict) else part
+    elif isinstance(part, FunctionType) and part.__globals__.get("__name__", "").startswith(_LIBRARIES):
+        # An agent keeps its middleware and subagents only in closures. Running one to find out will
+        # not do: a retrying middleware turns the error into a message, and the run would end with it.
+        for cell in part.__closure__ or ():
+            with suppress(ValueError):  # an empty cell
+                yield cell.cell_contents

@@ -1,0 +1,1 @@
+"""The ports that every back end implements, and how records become rows."""

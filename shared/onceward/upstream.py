@@ -1,0 +1,83 @@
+"""The private names of LangGraph and LangChain that Onceward depends on. No other file imports one."""
+
+from langchain_core.tools.base import _DirectlyInjectedToolArg as DirectlyInjectedToolArg
+from langgraph._internal._config import (
+    ensure_config,
+    get_async_callback_manager_for_config,
+    get_callback_manager_for_config,
+)
+from langgraph._internal._constants import (
+    CONF,
+    CONFIG_KEY_CHECKPOINT_NS,
+    CONFIG_KEY_RESUMING,
+    CONFIG_KEY_RUNTIME,
+    CONFIG_KEY_SCRATCHPAD,
+    ERROR,
+    ERROR_SOURCE_NODE,
+    INTERRUPT,
+    NS_END,
+    NS_SEP,
+    PULL,
+    RESUME,
+    TASKS,
+)
+from langgraph._internal._runnable import RunnableCallable, RunnableSeq
+from langgraph._internal._typing import MISSING
+from langgraph.checkpoint.serde.types import _DeltaSnapshot as DeltaSnapshot
+from langgraph.checkpoint.serde.types import _Transcript as Transcript
+from langgraph.checkpoint.serde.types import _TranscriptEntry as TranscriptEntry
+from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
+from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
+from langgraph.pregel import _loop as loop_module
+from langgraph.pregel import _runner as runner_module
+from langgraph.pregel._algo import apply_writes, increment
+from langgraph.pregel._checkpoint import LATEST_VERSION, channels_from_checkpoint, copy_checkpoint
+from langgraph.pregel._executor import AsyncBackgroundExecutor, BackgroundExecutor
+from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
+from langgraph.pregel._runner import PregelRunner
+from langgraph.pregel.main import _coerce_context as coerce_context
+from langgraph.store.memory import _compare_values as compare_values
+from langgraph.store.memory import _does_match as namespace_matches
+
+__all__ = [
+    "CONF",
+    "CONFIG_KEY_CHECKPOINT_NS",
+    "CONFIG_KEY_RESUMING",
+    "CONFIG_KEY_RUNTIME",
+    "CONFIG_KEY_SCRATCHPAD",
+    "ERROR",
+    "ERROR_SOURCE_NODE",
+    "INTERRUPT",
+    "LATEST_VERSION",
+    "MISSING",
+    "NS_END",
+    "NS_SEP",
+    "PULL",
+    "RESUME",
+    "TASKS",
+    "AsyncBackgroundExecutor",
+    "AsyncPregelLoop",
+    "BackgroundExecutor",
+    "DeltaSnapshot",
+    "DirectlyInjectedToolArg",
+    "PregelRunner",
+    "RunnableCallable",
+    "RunnableSeq",
+    "SyncPregelLoop",
+    "Transcript",
+    "TranscriptEntry",
+    "TranscriptRef",
+    "TranscriptWrite",
+    "apply_writes",
+    "channels_from_checkpoint",
+    "coerce_context",
+    "compare_values",
+    "copy_checkpoint",
+    "ensure_config",
+    "get_async_callback_manager_for_config",
+    "get_callback_manager_for_config",
+    "increment",
+    "loop_module",
+    "namespace_matches",
+    "runner_module",
+]

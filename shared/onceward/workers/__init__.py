@@ -1,0 +1,1 @@
+"""Claims the steps that are due, and runs them under a lease."""

@@ -1,0 +1,152 @@
+"""The work done under one lease: one step, one batch of a step, or in burst mode several steps."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+
+from onceward import telemetry
+from onceward.effects import undo
+from onceward.effects.journal import Journal
+from onceward.effects.model import journal_prefix, read_effects, writes
+from onceward.effects.position import Blocked
+from onceward.errors import LeaseLost, OncewardError, Postponed, Unstorable
+from onceward.runs import transitions
+from onceward.runs.model import RunInput, Slot, input_key
+from onceward.runs.thread import Change
+from onceward.state.codec import reading_for
+from onceward.state.frames import Snapshot
+from onceward.stepping.contract import FinishedStep, Suspended, UnfinishedStep
+from onceward.stepping.loops import ASYNC, SYNC
+from onceward.stepping.prepared_graph import PreparedGraph
+from onceward.stepping.stepper import run_steps
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import KeyRange, Row
+from onceward.workers.lease import Lease
+
+log = logging.getLogger("onceward")
+
+_UNDOS_PER_INVOCATION = 100
+
+
+class Invocation:
+    snapshot: Snapshot
+    answers: Mapping[str, bytes]
+    suspended: Suspended
+    journal: Journal
+    loaded_loop: object
+
+    def __init__(self, lease: Lease, slot: Slot, start: RunInput | None = None) -> None:
+        self.lease, self.thread, self.settings, self.clock = lease, lease.thread, lease.settings, lease.clock
+        run = self._run = self.thread.head.run
+        self.thread_id, self.run_id, self.run_number = self.thread.id, run.id, run.number
+        self.cursor, self.batch, self.batch_limit = run.cursor, slot.batch, self.settings.fan_out_batch
+        self.suspended, self.answers = slot.suspended, run.answers
+        self._start = start
+        self._began = self._step_began = self.clock.now()
+
+    def load(self) -> None:
+        run, part = self._run, self.thread.part
+        spans = [KeyRange.under(part, journal_prefix(run.number, run.steps))] if run.journalled else []
+        if not run.started and self._start is None:
+            spans.append(KeyRange(part, input_key(run.number)))
+        rows = self.thread.backend.store.read(spans) if spans else []
+        if rows and rows[0].key == input_key(run.number):
+            self._start = unpack(rows.pop(0).value, RunInput)
+        self.snapshot = self.thread.state().snapshot
+        self._open_journal(run.steps, rows)
+
+    def run(self, prepared: Callable[[str], PreparedGraph]) -> None:
+        try:
+            found = prepared(self._run.graph)
+        except OncewardError as error:  # during a deploy, another instance may have the graph
+            return self._store_unfinished(UnfinishedStep(error=error, suspended=self.suspended))
+        with reading_for(found.graph):
+            return self._roll_back() if self._run.rolling_back else self._step(found)
+
+    def _step(self, prepared: PreparedGraph) -> None:
+        start = self._start and not self._run.started and (self._start.input, self._start.options)
+        self.loaded_loop, self.thread.loaded_loop = self.thread.loaded_loop, None
+        if unfinished := run_steps(prepared, self, start or None):
+            self._store_unfinished(unfinished)
+        self.thread.loaded_loop = self.loaded_loop
+
+    def save_later(self, finished: FinishedStep) -> None:
+        self.lease.save_later(finished)
+        self.snapshot = {
+            name: data for name, data in {**self.snapshot, **finished.changes}.items() if data is not None
+        }
+        self.cursor = finished.cursor
+
+    def commit(self, finished: FinishedStep) -> bool:
+        now, journal = self.clock.now(), self.journal
+        go_on = bool(finished.status == "more" and finished.cursor.next and not finished.batches)
+        # If no node ran, the next step shares this journal, which a new claim reads back.
+        go_on = go_on and bool(finished.ran) and not journal.stopping
+        go_on = go_on and now - self._began < self.settings.burst_seconds
+
+        def edit(change: Change, slot: Slot) -> None:
+            if change.run.steps != journal.step:  # a reply was lost, and too many others wrote since to tell
+                raise LeaseLost
+            change.append(finished.changes)
+            if journal.memos:
+                change.mutations.append(journal.forget_memos())
+            transitions.step_finished(change, finished, slot if go_on else None)
+
+        self.lease.commit(edit)
+        telemetry.observe(
+            "onceward_step_seconds", now - self._step_began, node=",".join(sorted({*finished.ran}))
+        )
+        self.snapshot, self.cursor = self.thread.log.snapshot, finished.cursor
+        if go_on:
+            self._next_step()
+        return go_on
+
+    def _next_step(self) -> None:
+        self.journal.end()
+        self.suspended, self.answers, self._step_began = {}, {}, self.clock.now()
+        self.lease.deadline = self._step_began + self.settings.step_seconds
+        self._open_journal(self.journal.step + 1, [])
+
+    def _open_journal(self, step: int, rows: list[Row]) -> None:
+        thread = self.thread
+        self.journal = Journal(
+            thread.backend, self.lease, thread.part, self.run_number, self.run_id, step, rows
+        )
+        self.lease.journal = self.journal
+
+    def _store_unfinished(self, unfinished: UnfinishedStep) -> None:
+        def edit(change: Change, slot: Slot) -> None:
+            if unfinished.changes:
+                change.append(unfinished.changes)
+            transitions.held(change, slot, unfinished, self.settings, doubtful=bool(self.journal.doubts()))
+
+        try:
+            self.lease.commit(edit)
+        except Unstorable as error:
+            unfinished, self.lease.unsaved = UnfinishedStep(error=error, suspended=self.suspended), []
+            self.lease.commit(edit)
+        if unfinished.error and not unfinished.needs_async:
+            name = type(unfinished.error).__name__  # its message may hold state
+            log.warning("thread %r: %s in node %s", self.thread_id, name, unfinished.node or "-")
+
+    def _roll_back(self) -> None:
+        """Each undo is a step of its own. An invocation makes several, as finding them reads every effect."""
+        effects = read_effects(self.thread.backend.store, self.thread.part, self.run_number)
+        left = [each for each in effects if undo.needs_undo(each)]
+        for allowed in reversed(range(_UNDOS_PER_INVOCATION)):
+            try:
+                driver = ASYNC if left and undo.is_awaited(left[-1]) else SYNC
+                undone = driver.run(undo.undo(left.pop(), self.journal, driver.bridge)) if left else None
+            except Postponed as halt:
+                return self._store_unfinished(UnfinishedStep(postponed=halt, wake_at=halt.until))
+            except (Blocked, Exception) as error:
+                cause = error.error if isinstance(error, Blocked) else error
+                return self._store_unfinished(UnfinishedStep(error=cause, node="roll-back"))
+            soon = self.clock.now() - self._began < self.settings.lease_seconds
+            go_on = bool(left and allowed and soon and not self.journal.stopping)
+            edit = partial(transitions.undid, step=self.journal.step, last=not left, keep=go_on)
+            self.lease.commit(edit, writes(self.thread.part, undone) if undone else ())
+            if not go_on:
+                break
+            self._next_step()
+        return None
