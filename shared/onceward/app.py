@@ -22,6 +22,7 @@ from onceward.settings import Settings
 from onceward.storage.ports import Backend, Wake
 
 if TYPE_CHECKING:
+    from langgraph.store.base import BaseStore
     from langgraph.types import StateSnapshot
 
     from onceward.archive.job import ArchiveCounts
@@ -40,12 +41,13 @@ class App:
         self,
         graphs: Mapping[str, Any] | None = None,
         *,
+        context: Any = None,
         settings: Settings | None = None,
         backend: Backend | None = None,
     ) -> None:
         if not isinstance(graphs, Graphs):
             graphs = Graphs.from_file() if graphs is None else Graphs(graphs)
-        self.graphs = graphs
+        self.graphs, graphs.context = graphs, context
         self.settings = settings or Settings.load()
         self.backend = backend or in_process(
             connect(self.settings), self.prepare, self.settings.spanner_database
@@ -271,6 +273,11 @@ class App:
         from onceward.dead_letters.operations import DeadLetters
 
         return DeadLetters(self)
+
+    @cached_property
+    def store(self) -> "BaseStore":
+        """The graphs' long-term memory."""
+        return self.worker.prepared.stores.shared()
 
     @property
     def worker(self) -> "Worker":

@@ -69,6 +69,12 @@ class Graphs(Mapping[str, "Graph"]):
 
     def __init__(self, graphs: Mapping[str, Any] | None = None) -> None:
         self._built = {name: _compiled(graph, f"graph {name!r}") for name, graph in (graphs or {}).items()}
+        self.config: dict[str, Any] = {}
+        """All of langgraph.json."""
+        self.folder = Path.cwd()
+        """What the paths in langgraph.json are relative to."""
+        self.context: Any = None
+        """This process's live objects, laid under each run's context."""
         self._sources: dict[str, _Source] = {}
         self._labels: dict[str, str] = {}
         self._by_source: dict[tuple[Path, str], Graph] = {}
@@ -82,6 +88,7 @@ class Graphs(Mapping[str, "Graph"]):
             return graphs
         path = Path(path or CONFIG).resolve()
         config, sources = _read(path)
+        graphs.config, graphs.folder = json.loads(path.read_bytes()), path.parent
         for folder in (*config.dependencies, "."):
             if (path.parent / folder).is_dir():  # the rest are names of packages to install
                 root = (path.parent / folder).resolve()

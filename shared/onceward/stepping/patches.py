@@ -1,6 +1,6 @@
 """Wraps the few LangGraph and LangChain functions that have no public hook. Outside a run they are inert."""
 
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, wraps
@@ -13,7 +13,7 @@ from langgraph.prebuilt import tool_node
 
 from onceward.effects.model_replay import ModelCall
 from onceward.effects.position import here
-from onceward.errors import Fatal
+from onceward.stepping import subgraphs
 from onceward.stepping.task_tracking import (
     OURS,
     TaskPosition,
@@ -23,20 +23,7 @@ from onceward.stepping.task_tracking import (
     stepping,
     whereabouts,
 )
-from onceward.upstream import CONF, CONFIG_KEY_RESUMING, TASKS, loop_module, runner_module
-
-_BRANCH = "branch:to:"
-
-
-class MissingNode(Fatal):
-    kind = "missing_node"
-
-    def __init__(self, node: str) -> None:
-        super().__init__(
-            f"the run is at node {node!r}, which the deployed graph does not have. "
-            "Deploy the node again and retry, or cancel the run",
-            cause=f"node {node} is missing",
-        )
+from onceward.upstream import CONF, runner_module
 
 
 @dataclass
@@ -165,22 +152,6 @@ def _wrap_streams(owner: Any) -> None:
     owner.stream, owner.astream = wrapped, awrapped
 
 
-def require_nodes(values: Mapping[str, Any], specs: Mapping[str, Any], nodes: Mapping[str, Any]) -> None:
-    """LangGraph skips a pending node that it does not know, and would call the run done."""
-    for channel, value in values.items():
-        if channel not in specs and channel.startswith(_BRANCH):
-            raise MissingNode(channel.removeprefix(_BRANCH))
-        if channel not in specs and channel.startswith("join:") and _has_arrivals(value):
-            raise MissingNode(channel.removeprefix("join:"))
-    for send in values.get(TASKS, ()):
-        if send.node not in nodes:
-            raise MissingNode(send.node)
-
-
-def _has_arrivals(barrier: Any) -> bool:
-    return bool(barrier[0] if isinstance(barrier, tuple | list) else barrier)
-
-
 @cache
 def install() -> None:
     _wrap(runner_module, "run_with_retry", "arun_with_retry", _task)
@@ -188,7 +159,7 @@ def install() -> None:
     _wrap(tool_node.ToolNode, "_execute_tool_sync", "_execute_tool_async", _try)
     _wrap_streams(BaseChatModel)
     _wrap(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache", _model)
-    configs_for, first = tool_node._configs_for_tool_calls, loop_module.PregelLoop._first
+    configs_for = tool_node._configs_for_tool_calls
 
     def number_calls(config: Any, tool_calls: Any) -> Any:
         if stepping.get() and (position := here.get()):
@@ -196,10 +167,5 @@ def install() -> None:
             task_position.tool_calls.update({id(call): task_position.nth("tool") for call in tool_calls})
         return configs_for(config, tool_calls)
 
-    def check_subgraph(loop: Any, **kwargs: Any) -> Any:
-        if loop.is_nested and OURS in loop.config[CONF] and loop.config[CONF].get(CONFIG_KEY_RESUMING):
-            require_nodes(loop.checkpoint["channel_values"], loop.specs, loop.nodes)
-        return first(loop, **kwargs)
-
     tool_node._configs_for_tool_calls = number_calls
-    loop_module.PregelLoop._first = check_subgraph  # type: ignore[method-assign,assignment]
+    subgraphs.install()

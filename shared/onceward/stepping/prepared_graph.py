@@ -1,17 +1,16 @@
 """A graph, made ready to be stepped."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.cache.memory import InMemoryCache
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl, Runtime
-from langgraph.store.base import BaseStore
-from langgraph.store.memory import InMemoryStore
 
-from onceward.state.langgraph_store import DurableCache, DurableStore
+from onceward.graphs.registry import Graphs
 from onceward.stepping import patches
+from onceward.stepping.graph_stores import GraphStores
 from onceward.stepping.loops import needs_async
 from onceward.stepping.task_tracking import OURS
 from onceward.storage.ports import Backend
@@ -21,13 +20,16 @@ Graph = Pregel[Any, Any, Any, Any]
 
 
 class PreparedGraph:
-    def __init__(self, graph: Graph, backend: Backend) -> None:
+    def __init__(self, name: str, graph: Graph, graphs: Graphs, stores: GraphStores) -> None:
         patches.install()
-        self.graph = graph
+        self.name, self.graph, self.graphs = name, graph, graphs
         self.is_async = needs_async(graph)
-        self.store = _shared_store(graph.store, backend)
-        in_memory = isinstance(graph.cache, InMemoryCache)
-        self.cache = DurableCache(backend.store, backend.clock) if in_memory else graph.cache
+        self.store, self.cache = stores.store_for(name, graph), stores.cache_for(name, graph)
+
+    @contextmanager
+    def opened(self, thread_id: str, options: bytes) -> Iterator["PreparedGraph"]:
+        """The graph that one invocation runs. `options` are its run's encoded config and context."""
+        yield self
 
     def configure(self, thread_id: str, config: Mapping[str, Any] | None, context: Any) -> RunnableConfig:
         """What `Pregel.stream` sets up before its loop."""
@@ -42,8 +44,14 @@ class PreparedGraph:
         return merged
 
 
-def _shared_store(given: BaseStore | None, backend: Backend) -> BaseStore:
-    """An in-memory store would be empty in the next process, so a durable one takes over its items."""
-    if isinstance(given, InMemoryStore):
-        return DurableStore.replacing(given, backend.store, backend.clock)
-    return given or DurableStore(backend.store, backend.clock)
+class PreparedGraphs:
+    """Prepares each graph when it is first needed."""
+
+    def __init__(self, graphs: Graphs, backend: Backend) -> None:
+        self.graphs, self.stores = graphs, GraphStores(graphs, backend)
+        self._prepared: dict[str, PreparedGraph] = {}
+
+    def __call__(self, name: str) -> PreparedGraph:
+        if name not in self._prepared:
+            self._prepared[name] = PreparedGraph(name, self.graphs[name], self.graphs, self.stores)
+        return self._prepared[name]

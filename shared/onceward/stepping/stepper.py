@@ -22,7 +22,7 @@ from onceward.stepping.checkpointer import StepCheckpointer, decode_writes
 from onceward.stepping.contract import Cursor, FinishedStep, StepOwner, UnfinishedStep
 from onceward.stepping.interrupts import StepInterrupts
 from onceward.stepping.loops import ASYNC, SYNC, asks_for_async
-from onceward.stepping.patches import MissingNode, require_nodes
+from onceward.stepping.missing_nodes import MissingNode, require_nodes
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.task_tracking import StepTasks, Stopped, is_handler, stepping, task_name
 from onceward.upstream import CONF, CONFIG_KEY_CHECKPOINT_NS, CONFIG_KEY_RESUMING, INTERRUPT, PregelRunner
@@ -215,7 +215,7 @@ class _Stepper:
 
     def _new_step(self) -> StepTasks:
         questions = StepInterrupts(self.loop.checkpoint["id"], self.owner.answers)
-        return StepTasks(self.owner.journal, questions, self.runner.node_error_handler_map)
+        return StepTasks(self.owner.journal, questions, self.runner.node_error_handler_map, self.prepared)
 
     def _prepare(self) -> str:
         try:

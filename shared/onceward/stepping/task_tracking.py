@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from uuid import uuid4
 
 from langchain_core.callbacks import CallbackManager
@@ -20,6 +20,9 @@ from onceward.errors import Halt, is_final
 from onceward.stepping.interrupts import StepInterrupts
 from onceward.upstream import CONF, CONFIG_KEY_CHECKPOINT_NS, CONFIG_KEY_SCRATCHPAD, NS_SEP, PULL, RunnableSeq
 from onceward.util.bridge import AWAITED, INLINE, finish
+
+if TYPE_CHECKING:
+    from onceward.stepping.prepared_graph import PreparedGraph
 
 OURS = "__onceward"
 """In the config of every graph that runs as part of ours; one with a thread of its own lacks it.
@@ -40,6 +43,7 @@ class StepTasks:
     journal: Journal
     questions: StepInterrupts
     handlers: Mapping[str, str]
+    prepared: "PreparedGraph"
     tasks: dict[str, RootTask] = field(default_factory=dict)
     ended: dict[str, BaseException | None] = field(default_factory=dict)
     """By task name: None if it finished."""

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 
 from onceward import telemetry
@@ -15,6 +16,7 @@ from onceward.runs.model import RunInput, Slot, input_key
 from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
 from onceward.state.frames import Snapshot
+from onceward.state.snapshot import OPTIONS
 from onceward.stepping.contract import FinishedStep, Suspended, UnfinishedStep
 from onceward.stepping.loops import ASYNC, SYNC
 from onceward.stepping.prepared_graph import PreparedGraph
@@ -60,8 +62,14 @@ class Invocation:
             found = prepared(self._run.graph)
         except OncewardError as error:  # during a deploy, another instance may have the graph
             return self._store_unfinished(UnfinishedStep(error=error, suspended=self.suspended))
-        with reading_for(found.graph):
-            return self._roll_back() if self._run.rolling_back else self._step(found)
+        options = self._start.options if self._start else self.snapshot[OPTIONS]
+        with ExitStack() as stack:
+            try:
+                opened = stack.enter_context(found.opened(self.thread_id, options))
+            except Exception as error:
+                return self._store_unfinished(UnfinishedStep(error=error, suspended=self.suspended))
+            stack.enter_context(reading_for(opened.graph))
+            return self._roll_back() if self._run.rolling_back else self._step(opened)
 
     def _step(self, prepared: PreparedGraph) -> None:
         start = self._start and not self._run.started and (self._start.input, self._start.options)

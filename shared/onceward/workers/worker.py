@@ -4,47 +4,39 @@ import os
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
-from typing import TYPE_CHECKING
 
 from onceward import telemetry
 from onceward.errors import LeaseLost
+from onceward.graphs.registry import Graphs
 from onceward.runs import transitions
 from onceward.runs.model import RunInput, Slot, input_key
 from onceward.runs.submit import Submission, submit
 from onceward.runs.thread import Change, Thread
 from onceward.runs.wakeups import announce
 from onceward.settings import Settings
-from onceward.stepping.prepared_graph import PreparedGraph
+from onceward.stepping.prepared_graph import PreparedGraphs
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import Backend, KeyRange, Unavailable, Wake
 from onceward.workers.invocation import Invocation
 from onceward.workers.lease import Lease
-
-if TYPE_CHECKING:
-    from onceward.stepping.prepared_graph import Graph
 
 _RECENT_BYTES = 64 * 2**20  # of threads, with their decoded state
 _SEND_GRACE_SECONDS = 5  # Cloud Run kills 10 s after SIGTERM
 
 
 class Worker:
-    def __init__(self, backend: Backend, settings: Settings, graphs: Mapping[str, "Graph"]) -> None:
+    def __init__(self, backend: Backend, settings: Settings, graphs: Graphs) -> None:
         self.backend, self.settings, self.graphs = backend, settings, graphs
         self.leases: set[Lease] = set()
         self.stopping = False
-        self._prepared: dict[str, PreparedGraph] = {}
+        self.prepared = PreparedGraphs(graphs, backend)
         self._recent: OrderedDict[str, Thread] = OrderedDict()
         self._recent_bytes = 0
         self._renewing_in: int | None = None
         self._lock = threading.Lock()
-
-    def prepared(self, name: str) -> PreparedGraph:
-        if name not in self._prepared:
-            self._prepared[name] = PreparedGraph(self.graphs[name], self.backend)
-        return self._prepared[name]
 
     def start(self, submission: Submission) -> tuple[Thread, int]:
         """Submit a run and, if its turn has come, lease its first step in the same commit."""
