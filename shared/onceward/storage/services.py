@@ -1,0 +1,94 @@
+"""The ports beside the store. backends/connect.py decides what stands behind each."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from importlib.resources import files
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    from onceward.settings import Settings
+
+ARCHIVE_TABLE = "checkpoint_archive"
+
+
+@cache
+def archive_schema() -> list[dict[str, str]]:
+    return list(json.loads(files(__package__).joinpath("archive_schema.json").read_bytes()))
+
+
+class Table(Protocol):
+    """Thread ids and bounds on `archived_at` (Unix seconds) spare a query the rest of the table."""
+
+    place: str
+
+    def load(self, batch_id: str, lines: IO[bytes]) -> None:
+        """Add all of these JSON lines or none. Does nothing if the id is taken."""
+
+    def settle(self, batch_id: str) -> int:
+        """How many lines the batch added. The answer is final: one that has not begun never will."""
+
+    def pieces(self, thread_id: str, copy_ids: Sequence[str], since: int, until: int) -> Iterator[bytes]:
+        """The `data` of these copies, in order."""
+
+    def drop(self, thread_ids: Sequence[str], copy_ids: Sequence[str], since: int, until: int) -> None: ...
+
+    def erase(self, thread_id: str, copy_prefix: str) -> None: ...
+
+
+class Documents(Protocol):
+    """A copy of each dead letter, for people and programs outside Onceward."""
+
+    def put(self, document_id: str, fields: Mapping[str, Any]) -> None: ...
+
+    def delete(self, document_id: str) -> None: ...
+
+
+class AuditTrail(Protocol):
+    def append(self, row: Mapping[str, Any]) -> None:
+        """The same `event_id` may come twice."""
+
+
+class Write(NamedTuple):
+    """Empty bytes stand for "no value". With `was`, the write applies only if that is the value now."""
+
+    key: str
+    value: bytes = b""
+    seconds: float = 0
+    was: bytes | None = None
+
+
+class Board(Protocol):
+    """Each call is one round trip, or raises `Unavailable`."""
+
+    def get(self, keys: Sequence[str]) -> list[bytes]: ...
+
+    def write(self, writes: Sequence[Write]) -> list[bytes]:
+        """Apply each whose condition holds. Returns what each conditional one found."""
+
+    def items(self, prefix: str) -> dict[str, bytes]:
+        """The prefix holds the key's first slash."""
+
+
+class Blobs(Protocol):
+    def read(self, name: str) -> bytes:
+        """Empty if there is no such object."""
+
+    def write(self, name: str, data: bytes) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Services:
+    """What a deployment has besides its store, queue and topics. None means that it has no such thing."""
+
+    settings: "Settings | None" = None
+    """What these were built from. None in a `Backend` made by hand, until `connect` has completed it."""
+    archive: Table | None = None
+    documents: Documents | None = None
+    audit: AuditTrail | None = None
+    board: Board | None = None
+    """None when workers share healing's advice through the store."""
+    cache_backup: Blobs | None = None
+    remote_store: bool = False
+    """Whether the store is across a network, so that calls to it gain from being made side by side."""
