@@ -15,8 +15,8 @@ from onceward.errors import NotFound, Refused
 from onceward.graphs.registry import Graphs
 from onceward.runs import commands, views, wakeups
 from onceward.runs.model import RunRecord
-from onceward.runs.submit import Archived, Submission, checked_id, submit
-from onceward.runs.thread import Change, Thread
+from onceward.runs.submit import Submission, submit
+from onceward.runs.thread import Archived, Change, Thread, checked_id
 from onceward.runs.views import EffectView, Run, RunSummary
 from onceward.settings import Settings
 from onceward.storage.ports import Backend, Wake

@@ -14,7 +14,7 @@ from onceward import App, telemetry
 from onceward.archive import chunks, export, job
 from onceward.archive.ledger import rows_in
 from onceward.errors import NotFound, Refused
-from onceward.runs.submit import Archived
+from onceward.runs.thread import Archived
 from onceward.settings import Settings
 from onceward.storage.ports import Backend, KeyRange, Put, Row, Unavailable
 from tests.archive.shop import DAY, charges

@@ -29,8 +29,7 @@ from onceward.dead_letters.records import (
 )
 from onceward.effects.model import digest
 from onceward.runs.model import HEAD, Failure, RunRecord
-from onceward.runs.submit import checked_id
-from onceward.runs.thread import Thread
+from onceward.runs.thread import Thread, checked_id
 from onceward.storage.envelope import pack
 from onceward.storage.ports import Check, KeyRange, Mutation, Put, Row
 

@@ -24,8 +24,7 @@ from onceward.effects.model import digest, read_effects
 from onceward.errors import OncewardError, Refused
 from onceward.runs import commands, outbox, status, wakeups
 from onceward.runs.model import RunRecord
-from onceward.runs.submit import Archived
-from onceward.runs.thread import Change, Thread
+from onceward.runs.thread import Archived, Change, Thread
 from onceward.runs.views import EffectView
 from onceward.state.codec import fingerprint
 from onceward.storage.envelope import unpack

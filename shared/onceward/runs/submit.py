@@ -1,7 +1,6 @@
 """Checks a request and adds its run to the thread."""
 
 import json
-import re
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,32 +10,19 @@ from typing import Any, Literal
 from onceward.errors import Refused
 from onceward.runs.model import QUEUED, Head, Request, RunInput, RunRecord, input_key, request_part, run_id
 from onceward.runs.status import take_turn
-from onceward.runs.thread import Change, Thread
+from onceward.runs.thread import Archived, Change, Thread, checked_id
 from onceward.state.codec import encode, fingerprint
 from onceward.state.frames import MAX_STATE_BYTES
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.ports import Backend, Conflict, Insert, KeyRange, Put, Row, new_version
 from onceward.util.durations import seconds
 
-_ID = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,512}")
 _METADATA_BYTES = 16_384
 _RESERVED = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 
 
 class Busy(Refused):
     """The thread has an unfinished run, and the request asked not to queue."""
-
-
-class Archived(Refused):
-    def __init__(self, thread_id: str) -> None:
-        super().__init__(f"thread {thread_id!r} is archived: restore it first, with `onceward restore`")
-
-
-def checked_id(value: object, name: str) -> str:
-    text = str(value) if isinstance(value, int | uuid.UUID) else value
-    if not isinstance(text, str) or not _ID.fullmatch(text):
-        raise Refused(f"{name} must be text of 1 to 512 characters, with no control characters")
-    return text
 
 
 @dataclass(frozen=True)

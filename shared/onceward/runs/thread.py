@@ -1,9 +1,11 @@
 """Reads a thread, and changes it by compare-and-swap."""
 
+import re
+import uuid
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-from onceward.errors import NotFound, Unstorable
+from onceward.errors import NotFound, Refused, Unstorable
 from onceward.runs.model import HEAD, Head, RunRecord, run_key, thread_part
 from onceward.state.frames import FRAMES, MAX_STATE_BYTES, Changes, Log, frame_span, size
 from onceward.state.snapshot import largest
@@ -23,8 +25,21 @@ from onceward.storage.ports import (
 
 T = TypeVar("T")
 
+_ID = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,512}")
 _WRITERS_KEPT = 8
 _TRIES_UNANSWERED = 4
+
+
+class Archived(Refused):
+    def __init__(self, thread_id: str) -> None:
+        super().__init__(f"thread {thread_id!r} is archived: restore it first, with `onceward restore`")
+
+
+def checked_id(value: object, name: str) -> str:
+    text = str(value) if isinstance(value, int | uuid.UUID) else value
+    if not isinstance(text, str) or not _ID.fullmatch(text):
+        raise Refused(f"{name} must be text of 1 to 512 characters, with no control characters")
+    return text
 
 
 class Change:

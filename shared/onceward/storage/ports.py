@@ -1,8 +1,9 @@
-"""The narrow ports that all policy is written against. `google/` and `local/` implement them."""
+"""The narrow ports that all policy is written against. `backends/` implements them."""
 
 import os
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -38,7 +39,7 @@ class KeyRange(NamedTuple):
 
 
 class IndexEntry(NamedTuple):
-    """A row's place in the index. Entries sort as tuples."""
+    """A row's position in the index. Entries sort as tuples."""
 
     rank: int
     part: str
@@ -138,12 +139,23 @@ class Topic(Protocol):
         """Return once the message is accepted, or raise `Unavailable`."""
 
 
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
 class Clock:
     def now(self) -> float:
         return time.time()
 
     def sleep(self, seconds: float) -> None:
         time.sleep(seconds)
+
+    def later(self, seconds: float, function: Callable[[], object]) -> Timer:
+        """Call `function` in another thread, unless the timer is cancelled first."""
+        timer = threading.Timer(seconds, function)
+        timer.daemon = True
+        timer.start()
+        return timer
 
 
 @dataclass(frozen=True)

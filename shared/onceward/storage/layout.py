@@ -1,0 +1,168 @@
+"""Every part, key prefix and lane. These strings are a stored format: add to them, and never edit one.
+
+A part groups rows that are read together. A lane lists rows of any part in order of rank, which is
+a time in microseconds unless a comment says otherwise. docs/storage.md explains the whole.
+"""
+
+from collections.abc import Iterable
+from hashlib import sha256
+
+from onceward.storage.keys import digest, escape
+
+
+def rank(at: float) -> int:
+    return int(at * 1e6)
+
+
+# A thread is one part. These are its keys and their prefixes.
+
+HEAD = "head"
+LEDGER = "archive"  # which of its rows the archive holds
+UPGRADING = "upgrading"  # exists while some of its rows are yet to be brought up to format 2
+READY = "ready"  # exists while its run has a due time
+CHECKPOINTS = "c/"  # by checkpoint id: the frames that hold it
+FRAMES = "f/"
+INPUTS = "i/"
+JOURNALS = "j/"
+NOTES = "n/"
+EVENTS = "o/"  # those that are yet to be published
+RUNS = "r/"
+SEARCH = "s/"  # entries by status and metadata
+RUNS_BY_GRAPH = "x/"
+
+
+def thread_part(thread_id: str) -> str:
+    return f"t/{thread_id}"
+
+
+def thread_of(part: str) -> str:
+    return part.removeprefix("t/")
+
+
+def run_key(number: int, prefix: str = RUNS) -> str:
+    return f"{prefix}{number:010d}"
+
+
+def input_key(number: int) -> str:
+    return run_key(number, INPUTS)
+
+
+def checkpoint_key(checkpoint_id: str) -> str:
+    return CHECKPOINTS + digest(checkpoint_id)
+
+
+# The lanes that list threads' rows.
+
+OUTBOX = "outbox"
+READY_LANE = "ready"  # its rank is a graph, a group and a time: see runs/due.py
+UPGRADING_LANE = "upgrading"
+DUE_1, DEADLINE_1, IDLE_1 = "due", "deadline", "idle"  # heads in format 1
+
+
+def due_lane(graph_number: int) -> str:
+    """The heads of running runs, by when to look at them."""
+    return f"due/{graph_number:04x}"
+
+
+def deadline_lane(graph_number: int) -> str:
+    """The heads of waiting runs, by when a question times out."""
+    return f"deadline/{graph_number:04x}"
+
+
+def run_lane(status: str, graph: str | None = None) -> str:
+    """Where a run is listed, by when it was submitted. To read, use `run_lanes`."""
+    return f"runs-2/{status}" if graph is None else f"runs/{status}/{graph}"
+
+
+def run_lane_1(status: str) -> str:
+    """Format 1 has lanes of its own, so what is left in them is what is left to upgrade."""
+    return f"runs/{status}"
+
+
+def run_lanes(statuses: Iterable[str], graph: str | None = None) -> list[str]:
+    """The lanes that together list each run with one of these statuses once, whatever its format."""
+    if graph is not None:
+        return [run_lane(status, graph) for status in statuses]
+    return [lane(status) for status in statuses for lane in (run_lane, run_lane_1)]
+
+
+def search_key(order: str, term: str) -> str:
+    return f"{SEARCH}{order}/{term}"
+
+
+def search_lane(order: str, term: str) -> str:
+    """The threads that have a status, or a value in their metadata, by the time that `order` names."""
+    return f"threads/{order}/{term}"
+
+
+# Parts that outlive a deleted thread.
+
+REQUEST, TOMBSTONE = "request", "tombstone"  # the one key of each part
+BUSINESS_KEYS = "k/"
+
+
+def request_part(request_id: str) -> str:
+    return "q/" + sha256(request_id.encode()).hexdigest()[:32]
+
+
+def tombstone_part(thread_id: str) -> str:
+    return f"gone/{digest(thread_id)}"
+
+
+# Dead letters, incidents and alerts.
+
+LETTER, DOCUMENT, MESSAGE, CORRECTED, MEMBER = "letter", "document", "message", "corrected", "member"
+INCIDENT, NOTICE = "incident", "notice"
+ACTIONS, LETTER_THREADS, DELIVERIES = "a/", "thread/", "to/"
+OPEN_LETTERS, CLOSED_LETTERS = "letters/open", "letters/closed"
+PASSING_LETTERS = "letters/passing"  # parts that no list shows, kept only to recognise a repeat
+OPEN_INCIDENTS, RESOLVED_INCIDENTS = "incidents/open", "incidents/resolved"
+
+
+def letter_part(letter_id: str) -> str:
+    return f"dl/{letter_id}"
+
+
+def incident_part(incident_id: str) -> str:
+    return f"di/{incident_id}"
+
+
+def waiting_notice_part(event_id: str) -> str:
+    return f"dw/{event_id}"
+
+
+def daily_digest_part(day: object) -> str:
+    return f"dd/{day}"
+
+
+def incident_lane(lane: str, incident_id: str) -> str:
+    """One incident's share of `OPEN_LETTERS` or `CLOSED_LETTERS`."""
+    return f"{lane}/{incident_id}"
+
+
+def thread_letters_lane(thread_id: str) -> str:
+    return f"letters/thread/{digest(thread_id)}"
+
+
+def deliveries_lane(channel: str) -> str:
+    return f"deliveries/{channel}"
+
+
+# Parts that one module has to itself. It names the keys inside them.
+
+ARCHIVE_TASKS, ARCHIVE_UNWANTED = "a/tasks", "a/unwanted"
+CONSOLE = "console"
+EXPIRING_CACHE_LANE = "cache/expiring"
+SAVER_PARTS, SAVER_THREADS_LANE = "saver/", "saver/threads"
+
+
+def saver_run_lane(run: object) -> str:
+    return f"saver/run/{digest(str(run))}"
+
+
+def memory_part(name: str) -> str:
+    return f"memory/{escape(name)}"
+
+
+def cache_part(name: str) -> str:
+    return f"cache/{escape(name)}"
