@@ -59,6 +59,7 @@ class ModelCall:
             while (memo := self._memo(self._position.nth(self._prompt))) in self._journal.memos:
                 pass
             self._position.task.replies[memo] = data
+            self._position.unsaved_replies.append(memo)
 
     def _memo(self, number: int) -> str:
         return digest(self._prompt, number)

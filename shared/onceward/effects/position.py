@@ -130,6 +130,8 @@ class Position:
         self.over = False
         self.replies: dict[str, list[Any]] = {}
         """By prompt, the journalled model replies that this attempt has not been given yet."""
+        self.unsaved_replies: list[str] = []
+        """The keys in `task.replies` of the replies that models gave here."""
         self._counts: dict[object, int] = {}
         self._failed: dict[str, set[str]] = {}
 
@@ -143,6 +145,31 @@ class Position:
     def identify(self, *what: object) -> str:
         journal = self.task.journal
         return digest(journal.run_id, journal.step, self.path, what, self.nth(*what))
+
+    def lineage(self) -> Iterator["Position"]:
+        """This position, then each one that it runs inside."""
+        position: Position | None = self
+        while position:
+            yield position
+            position = position.parent
+
+    @property
+    def in_tool_call(self) -> bool:
+        """Whether this is, or runs inside, a tool call of a ToolNode."""
+        return any(part.startswith("tool ") for part in self.path)
+
+    def keep_replies(self) -> None:
+        """Journal the model replies that led here, for the worker's next write.
+
+        Call it before storing work that a reply may have asked for, which a fresh reply would not fit.
+        """
+        journal = self.task.journal
+        with journal.lock:
+            for position in self.lineage():
+                while position.unsaved_replies:
+                    memo = position.unsaved_replies.pop()
+                    if data := self.task.replies.pop(memo, None):
+                        journal.remember(memo, data)
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -207,10 +234,8 @@ class Position:
 
     def mark(self, halt: Halt) -> None:
         """Make a halt take hold, here and further out, even if something swallows it."""
-        position: Position | None = self
-        while position:
+        for position in self.lineage():
             position.halt = position.halt or halt
-            position = position.parent
 
     def stop(self, halt: Halt, *, block: bool = False) -> NoReturn:
         """With `block`, the places that run beside this one stop too."""
