@@ -14,8 +14,8 @@ from langgraph.store.memory import InMemoryStore
 from langgraph.types import CachePolicy
 
 from onceward.errors import Unstorable
-from onceward.state import langgraph_store
-from onceward.state.langgraph_store import DurableCache, DurableStore, Unsupported
+from onceward.state.memory import store as langgraph_store
+from onceward.state.memory.store import DurableCache, DurableStore, Unsupported
 from onceward.state.node_cache import remove_expired
 from onceward.storage.ports import Clock, KeyRange
 

@@ -9,7 +9,7 @@ from langgraph.store.base import BaseStore
 from langgraph.store.memory import InMemoryStore
 
 from onceward.graphs.registry import Graphs
-from onceward.state.langgraph_store import DurableCache, DurableStore
+from onceward.state.memory.store import DurableCache, DurableStore
 from onceward.storage.ports import Backend
 
 
