@@ -1,15 +1,11 @@
 """Each graph runs by plain `invoke` and by Onceward, with nothing kept in memory between invocations."""
 
-import asyncio
-import copy
 import functools
 import uuid
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from langchain_core.messages import BaseMessage
-from langgraph.callbacks import GraphCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.types import Command, Send, interrupt
@@ -18,105 +14,42 @@ from onceward import App
 from onceward.backends.sqlite.store import SqliteStore
 from onceward.settings import Settings
 from onceward.storage.ports import Backend
-from tests.stepping.cases import CASES, Case
+from tests.stepping.cases import Case
+from tests.stepping.stories import ALL_CASES, by_invoke, by_onceward, without_paused_values
 from tests.support.graphs import State, Tally
 
 MODES = {"stepped": {}, "burst": {"burst_seconds": 60}, "batched": {"fan_out_batch": 1}, "warm": {}}
 
 
-def typed(value):
-    """Comparable by type as well as value. Message ids, task ids and file times differ from run to run."""
-    if isinstance(value, BaseMessage):
-        return type(value), typed({**value.__dict__, "id": bool(value.id)})
-    if isinstance(value, dict):
-        times = ("created_at", "modified_at", "checkpoint_ns")
-        return type(value), {key: typed(item) for key, item in value.items() if key not in times}
-    if isinstance(value, list | tuple):
-        return type(value), [typed(item) for item in value]
-    return type(value), value
-
-
-def pause(values, interrupts):
-    return "pause", typed(values), sorted(repr(each.value) for each in interrupts)
-
-
-class Pauses(GraphCallbackHandler):
-    at_breakpoint = False
-
-    def on_interrupt(self, event):
-        self.at_breakpoint |= not event.interrupts
-
-
-def by_invoke(case):
-    tally, story = Tally(), []
-    graph = case.build(tally).copy({"checkpointer": InMemorySaver() if case.saver else None})
-    config = {**case.config, "configurable": {**case.config.get("configurable", {}), "thread_id": "t"}}
-    config["callbacks"] = [pauses := Pauses()]
-    for message in copy.deepcopy(case.inputs):
-        while True:
-            assert len(story) < 200
-            try:
-                if case.is_async:
-                    values = asyncio.run(graph.ainvoke(message, config, context=case.context))
-                else:
-                    values = graph.invoke(message, config, context=case.context)
-            except Exception as error:
-                return [*story, ("error", type(error).__name__)], tally
-            interrupts = values.pop("__interrupt__", ()) if isinstance(values, dict) else ()
-            if not interrupts and not pauses.at_breakpoint:
-                story.append(("done", typed(values)))
-                break
-            pauses.at_breakpoint = False
-            story.append(pause(values, interrupts))
-            answers = {each.id: case.answer(each.value) for each in interrupts}
-            message = Command(resume=answers) if answers else None
-    return story, tally
-
-
-def by_onceward(case, store, mode):
-    tally, story, thread = Tally(), [], uuid.uuid4().hex
+def compare(case, store, mode):
+    expected_runs, runs = Tally(), Tally()
+    graph = case.build(expected_runs).copy({"checkpointer": InMemorySaver() if case.saver else None})
+    expected = by_invoke(case, graph, [])
 
     def fresh():
         return App(
-            {"g": case.build(tally)}, settings=Settings(retries=0, **MODES[mode]), backend=Backend(store)
+            {"g": case.build(runs)}, settings=Settings(retries=0, **MODES[mode]), backend=Backend(store)
         )
 
     if mode == "warm":  # one process, which keeps LangGraph's loop between its steps
         fresh = functools.cache(fresh)
-    for message in case.inputs:
-        run = fresh().submit("g", message, thread_id=thread, config=case.config, context=case.context)
-        while run.status != "done":
-            assert len(story) < 200
-            app = fresh()
-            if run.status == "dead":
-                return [*story, ("error", run.error.partition(":")[0])], tally
-            if run.status == "waiting":
-                story.append(pause(run.values, run.interrupts))
-                app.resume(thread, {each.id: case.answer(each.value) for each in run.interrupts})
-            assert app.step()
-            run = app.get(thread)
-        story.append(("done", typed(run.values)))
-    return story, tally
-
-
-def compare(case, store, mode):
-    (expected, expected_runs), (got, runs) = by_invoke(case), by_onceward(case, store, mode)
+    got = by_onceward(case, fresh, uuid.uuid4().hex, [])
     if mode == "batched" or "functional" in case.build.__name__:
         # While paused, a batched step's values lack its finished branches, and an entrypoint has none.
-        expected, got = ([(e[0], e[2]) if e[0] == "pause" else e for e in s] for s in (expected, got))
+        expected, got = map(without_paused_values, (expected, got))
     assert got == expected
     assert runs == expected_runs
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_a_stepped_run_ends_as_invoke_does(name, store):
-    compare(CASES[name], store, "stepped")
+    compare(ALL_CASES[name], store, "stepped")
 
 
 @pytest.mark.parametrize("mode", ["burst", "batched", "warm"])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", ALL_CASES)
 def test_so_does_one_in_another_mode(name, mode, tmp_path):
-    compare(CASES[name], SqliteStore(tmp_path / "db"), mode)
+    compare(ALL_CASES[name], SqliteStore(tmp_path / "db"), mode)
 
 
 @st.composite
