@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     from langgraph.types import StateSnapshot
 
     from onceward.archive.job import ArchiveCounts
-    from onceward.archive.table import Table
     from onceward.dead_letters.operations import DeadLetters
+    from onceward.storage.services import Table
     from onceward.workers.polling import Poller
     from onceward.workers.worker import Worker
 
@@ -46,12 +46,14 @@ class App:
         backend: Backend | None = None,
     ) -> None:
         if not isinstance(graphs, Graphs):
-            graphs = Graphs.from_file() if graphs is None else Graphs(graphs)
+            graphs = (
+                Graphs.from_file(settings.graphs if settings else None) if graphs is None else Graphs(graphs)
+            )
         self.graphs, graphs.context = graphs, context
-        self.settings = settings or Settings.load()
-        self.backend = backend or in_process(
-            connect(self.settings), self.prepare, self.settings.spanner_database
-        )
+        self.settings = settings or (backend and backend.services.settings) or Settings.load()
+        self.backend = connect(self.settings, backend)
+        if backend is None:
+            self.backend = in_process(self.backend, self.prepare)
         self._lock = threading.RLock()
         self._worker: Worker | None = None
 
@@ -237,7 +239,8 @@ class App:
         from onceward.archive.job import Job
         from onceward.archive.table import required
 
-        job = Job(self.backend, required(self._archive), self.graphs, older_than, task, tasks)
+        days = self.settings.archive.retention_days if older_than is None else older_than
+        job = Job(self.backend, required(self._archive), self.graphs, days, task, tasks)
         return job.rehearse() if dry_run else job.run()
 
     def restore(self, thread_id: str) -> bool:
@@ -297,9 +300,7 @@ class App:
 
     @cached_property
     def _archive(self) -> "Table | None":
-        from onceward.archive.table import find_table
-
-        return find_table(self.settings)
+        return self.backend.services.archive
 
     def _erase_dead_letters(self, thread_id: str) -> object:
         return self.dead_letters.erase(thread_id)

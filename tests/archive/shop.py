@@ -11,9 +11,9 @@ from langgraph.types import interrupt
 
 import onceward
 from onceward.archive.ledger import LEDGER
-from onceward.archive.settings import ArchiveSettings
 from onceward.backends.google.bigquery import lazy_client
 from onceward.runs.model import HEAD
+from onceward.settings import Settings
 from onceward.storage.ports import KeyRange
 from tests.support.world import Killed, World
 
@@ -73,7 +73,7 @@ class Shop(World):
 
     def query(self, sql):
         """`archive` stands for the table."""
-        settings = ArchiveSettings.load()
+        settings = Settings.load().archive
         if dataset := settings.bigquery_dataset:
             with lazy_client(dataset, settings.bigquery_emulator_host)() as client:
                 found = client.query_and_wait(sql.replace(" archive", f" `{dataset}.checkpoint_archive`"))

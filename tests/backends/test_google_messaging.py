@@ -9,10 +9,10 @@ from grpc import StatusCode
 
 from onceward.backends.google import connect_google
 from onceward.backends.google.pubsub import PubSubTopic, publisher_client, subscriber_client
-from onceward.backends.google.settings import GoogleSettings
 from onceward.backends.google.tasks import TasksQueue, tasks_client
 from onceward.emulators.process import free_port
 from onceward.errors import OncewardError, Refused
+from onceward.settings import Settings
 from onceward.storage.ports import KeyRange, Unavailable, Wake
 from tests.support.rpc_proxy import RpcProxy
 
@@ -36,7 +36,7 @@ def queues(tasks_host, monkeypatch):
 def test_a_wake_is_one_signed_task_and_a_far_one_stops_at_the_horizon(queues, tasks_host, monkeypatch):
     with RpcProxy(tasks_host) as proxy:
         monkeypatch.setenv("CLOUD_TASKS_EMULATOR_HOST", proxy.address)
-        queue = TasksQueue(GoogleSettings.load())
+        queue = TasksQueue(Settings.load().google)
         queue.send(Wake("Zoë", (3, 9)), time.time() + 400 * 86400)
         proxy.fail_next("CreateTask", StatusCode.UNAVAILABLE)
         with pytest.raises(Unavailable):
@@ -50,7 +50,7 @@ def test_a_wake_is_one_signed_task_and_a_far_one_stops_at_the_horizon(queues, ta
 
 def test_threads_spread_over_the_queues_and_each_keeps_to_one(queues):
     for _ in range(2):
-        queue = TasksQueue(GoogleSettings.load())
+        queue = TasksQueue(Settings.load().google)
         for number in range(30):
             queue.send(Wake(f"order-{number}"), time.time() + 3600)
     threads = [{task.http_request.body for task in held} for held in queues()]
@@ -69,7 +69,7 @@ def test_with_no_queue_reading_works_and_sending_says_what_to_set(spanner_store,
 def test_a_short_name_is_refused(name, monkeypatch):
     monkeypatch.setenv(f"ONCEWARD_{name}", "steps")
     with pytest.raises(Refused, match=f"bad ONCEWARD_{name}"):
-        GoogleSettings.load()
+        Settings.load()
 
 
 def test_a_topic_takes_a_message_or_says_that_it_did_not(pubsub_host):

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from onceward.alerts import routing
 from onceward.dead_letters import records
 from onceward.dead_letters.consumer import Consumer
-from onceward.dead_letters.settings import DeadLetterSettings
 from onceward.errors import Refused
+from onceward.settings import Settings
+from onceward.settings.dead_letters import DeadLetterSettings
 from tests.dead_letters import shop
 from tests.dead_letters.receivers import CHANNELS, ROUTING_KEY, Receivers
 from tests.support.commands import until
@@ -380,7 +381,7 @@ def test_mail_logs_in_only_over_verified_tls(open_office, monkeypatch, tmp_path,
 def test_a_bad_setting_is_named(office, monkeypatch, name, value, said):
     monkeypatch.setenv(f"ONCEWARD_{name}", value)
     with pytest.raises(Refused, match=said) as caught:
-        Consumer(office.app.backend, office.app.prepare)
+        Consumer(office.app.backend, office.app.prepare, Settings.load())
     assert "very-secret" not in str(caught.value)
 
 

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 
 from onceward import telemetry
-from onceward.alerts import sinks
 from onceward.archive.chunks import Incomplete
 from onceward.dead_letters import records
 from onceward.dead_letters.records import Letter
@@ -264,7 +263,7 @@ def test_a_message_is_erased_with_the_thread_that_it_first_named(office):
 
 def test_a_document_is_erased_long_after_the_store_dropped_its_letter(open_office, monkeypatch):
     collection = mock.Mock()
-    monkeypatch.setattr(sinks, "collection", lambda *_: collection)
+    monkeypatch.setattr("onceward.backends.google.firestore.Collection", lambda *_: collection)
     office = open_office(firestore_database="projects/p/databases/d")
     letter, store = office.fail("A"), office.app.backend.store
     office.desk.dismiss(letter)

@@ -2,7 +2,7 @@ import re
 from pathlib import Path
 
 from onceward.alerts.messages import KINDS
-from onceward.dead_letters.settings import DeadLetterSettings
+from onceward.settings.dead_letters import DeadLetterSettings
 
 ROOT = Path(__file__).parents[2]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from onceward.heal import shared_access
+from onceward.heal import board_client
 from onceward.storage.ports import Clock
 
 
@@ -15,7 +15,7 @@ class FakeClock(Clock):
 @pytest.fixture
 def clock(monkeypatch):
     """The time that calls outside a run see."""
-    monkeypatch.setattr(shared_access, "_CLOCK", fake := FakeClock())
+    monkeypatch.setattr(board_client, "_CLOCK", fake := FakeClock())
     return fake
 
 

@@ -18,7 +18,7 @@ from onceward.emulators import servers
 from onceward.emulators.process import LOOPBACK, Server, free_port
 from onceward.errors import Refused
 from onceward.heal import admin
-from onceward.heal.shared_state import MemoryBoard, StoreBoard, Write
+from onceward.heal.boards import MemoryBoard, StoreBoard, Write
 from onceward.storage.ports import Clock, KeyRange, Unavailable
 from tests.heal.carriers import TUNABLE, Carrier, ambiguous, parcel, tracker
 from tests.support.services import installed

@@ -6,7 +6,6 @@ import os
 import re
 import ssl
 from contextlib import suppress
-from importlib import import_module
 from unittest import mock
 
 import pytest
@@ -14,33 +13,20 @@ import redis
 from click.testing import CliRunner
 
 from onceward import cli
-from onceward.archive.table import find_table
+from onceward.backends.connect import services
 from onceward.backends.google import tasks
-from onceward.backends.google.settings import GoogleSettings
 from onceward.dead_letters import documents
 from onceward.emulators import stack
-from onceward.settings import Section, Settings
+from onceward.settings import Settings
 from onceward.telemetry import catalog, export
-from onceward.telemetry.process import TelemetrySettings
 from tests.infra.tools import ROOT
 
 SOURCES = {path: path.read_text() for path in (ROOT / "shared/onceward").rglob("*.py")}
 
 
 @pytest.fixture(scope="module")
-def sections():
-    for path, text in SOURCES.items():
-        if re.search(r"^class \w+\(\w*(Section|Settings)\):", text, re.MULTILINE):
-            import_module(".".join(path.relative_to(ROOT / "shared").with_suffix("").parts))
-    found = [Section]
-    for section in found:
-        found += [each for each in section.__subclasses__() if each.__module__.startswith("onceward.")]
-    return found[1:]
-
-
-@pytest.fixture(scope="module")
-def variables(sections):
-    return {f"ONCEWARD_{name.upper()}" for section in sections for name in section.model_fields}
+def variables():
+    return {name for name, _ in Settings.variables() if name.startswith("ONCEWARD_")}
 
 
 def templates(resources):
@@ -62,16 +48,14 @@ def given(template):
 
 
 @pytest.mark.parametrize("run", ["defaults", "everything", "smallest"])
-def test_the_code_accepts_every_setting_that_terraform_gives(applied, sections, variables, run):
+def test_the_code_accepts_every_setting_that_terraform_gives(applied, variables, run):
     for template in templates(applied[run]).values():
         assert {name for name in environment(template) if name.startswith("ONCEWARD_")} <= variables
         with given(template):
-            for section in sections:
-                section.load()
             assert Settings.load().spanner_database
-            assert TelemetrySettings.load().otlp_endpoint == export.GOOGLE
+            assert Settings.load().telemetry.otlp_endpoint == export.GOOGLE
             if "ONCEWARD_STEP_URL" in os.environ:
-                GoogleSettings.load().require_queue()
+                Settings.load().google.require_queue()
 
 
 def test_terraform_gives_every_setting_that_names_a_resource(applied, variables):
@@ -86,7 +70,7 @@ def test_whatever_takes_new_input_can_find_the_archive(applied):
     found = templates(applied["everything"])
     for name in ("step", "console", "archive"):
         with given(found[name]):
-            assert find_table(Settings.load()).place == "shop-prod.onceward.checkpoint_archive"
+            assert services(Settings.load()).archive.place == "shop-prod.onceward.checkpoint_archive"
 
 
 def test_redis_takes_memorystores_certificates(applied):
@@ -121,7 +105,7 @@ def test_timeouts_and_threads_agree_with_the_runtime(applied, run):
     resources = applied[run]
     step = templates(resources)["step"]
     with given(step):
-        settings, google = Settings.load(), GoogleSettings.load()
+        settings, google = Settings.load(), Settings.load().google
     timeout = float(step["timeout"][:-1])
     assert settings.step_seconds + settings.burst_seconds + settings.lease_seconds < timeout
     assert timeout <= tasks._DISPATCH_SECONDS

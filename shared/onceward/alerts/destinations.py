@@ -17,8 +17,8 @@ from pydantic import SecretStr
 from onceward.alerts.delivery import NotSent, Parcel, Sender
 from onceward.alerts.messages import Notice
 from onceward.alerts.routing import LOG
-from onceward.dead_letters.settings import DeadLetterSettings
 from onceward.errors import Refused
+from onceward.settings.dead_letters import DeadLetterSettings
 from onceward.storage.envelope import unpack
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from msgspec import Struct
 
 from onceward.alerts import routing
 from onceward.dead_letters.records import MOST, Incident, one_line
-from onceward.dead_letters.settings import DeadLetterSettings
+from onceward.settings.dead_letters import DeadLetterSettings
 
 KINDS = (
     "retries_exhausted",

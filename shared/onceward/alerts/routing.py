@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from onceward.dead_letters.records import Incident, Level
-from onceward.dead_letters.settings import DeadLetterSettings
+from onceward.settings.dead_letters import DeadLetterSettings
 
 LOG = "log"
 BACKLOG = "too many dead letters are open"

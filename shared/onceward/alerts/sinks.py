@@ -1,16 +1,14 @@
 """The copies that Firestore and BigQuery get. They are deliveries like any other."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onceward.alerts.delivery import Parcel, Sender, first
 from onceward.dead_letters.records import ACTIONS, DOCUMENT, Action, Letter, letter_part, read
-from onceward.dead_letters.settings import DeadLetterSettings
+from onceward.settings.dead_letters import DeadLetterSettings
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.ports import Backend, KeyRange, Mutation, Put, Row, Store
-
-if TYPE_CHECKING:
-    from onceward.backends.google.firestore import Collection
+from onceward.storage.services import Services
 
 FIRESTORE, AUDIT = "firestore", "bigquery"
 
@@ -19,7 +17,7 @@ def trail(backend: Backend, settings: DeadLetterSettings, letter: Letter, action
     """A line of the audit trail, to commit along with what it tells of."""
     part = letter_part(letter.id)
     mutations: list[Mutation] = [Put(Row(part, ACTIONS + action.id, pack(action)))]
-    if backend.queue or settings.audit_name:
+    if backend.services.audit:
         mutations.append(first(part, action.id, AUDIT, _audit_row(letter, action), action.at))
     return mutations
 
@@ -45,29 +43,14 @@ def _audit_row(letter: Letter, action: Action) -> bytes:
 
 
 def to_firestore(backend: Backend, settings: DeadLetterSettings) -> bool:
-    return bool(backend.queue or settings.firestore_database)
+    return backend.services.documents is not None
 
 
-def collection(settings: DeadLetterSettings, spanner_database: str | None) -> "Collection | None":
-    database = settings.firestore_database
-    if spanner_database and not database:
-        database = f"projects/{spanner_database.split('/')[1]}/databases/(default)"
-    if database is None:
-        return None
-    from onceward.backends.google.firestore import Collection
-
-    return Collection(database, "dead_letters")
-
-
-def senders(store: Store, settings: DeadLetterSettings, documents: "Collection | None") -> dict[str, Sender]:
-    table = None
-    if settings.audit_name:
-        from onceward.backends.google.audit import AuditTable
-
-        table = AuditTable(settings.audit_name, settings.bigquery_emulator_host)
+def senders(store: Store, services: Services) -> dict[str, Sender]:
+    table, documents = services.audit, services.documents
 
     def audit(parcel: Parcel) -> None:
-        if table:  # an operator's process cannot know whether there is one, so it always leaves a row
+        if table:
             table.append(unpack(parcel.data, dict[str, Any]))
 
     def document(parcel: Parcel) -> None:

@@ -8,11 +8,11 @@ from tempfile import SpooledTemporaryFile
 from msgspec import Struct
 
 from onceward.archive.ledger import Standing
-from onceward.archive.table import Table
 from onceward.errors import OncewardError
 from onceward.runs.model import thread_of
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.ports import Row
+from onceward.storage.services import Table
 
 PIECE_BYTES = 2 * 2**20
 

@@ -19,12 +19,13 @@ from onceward.archive.ledger import (
     run_spans,
     standings,
 )
-from onceward.archive.table import Table, required
+from onceward.archive.table import required
 from onceward.effects.model import JOURNALS, MEMO, EffectRecord, KeyRecord, kind_of, read_key, write_key
 from onceward.errors import NotFound, Refused
 from onceward.runs.model import HEAD, Request, RunRecord, request_part, thread_of, thread_part
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.ports import Backend, Check, Conflict, Delete, KeyRange, Put, Row, Store
+from onceward.storage.services import Table
 from onceward.storage.transactions import BATCH_MUTATIONS
 
 log = logging.getLogger("onceward")

@@ -16,12 +16,11 @@ from onceward import telemetry
 from onceward.archive.export import Copier, StillNeeded
 from onceward.archive.ledger import Standing, standings
 from onceward.archive.loads import Load, Shipper, Superseded
-from onceward.archive.settings import ArchiveSettings
-from onceward.archive.table import Table
 from onceward.errors import OncewardError, Refused
 from onceward.runs.model import STATUSES, run_key, run_lane, thread_of
 from onceward.runs.wakeups import entries
 from onceward.storage.ports import Backend, Unavailable
+from onceward.storage.services import Table
 
 log = logging.getLogger("onceward")
 
@@ -51,11 +50,10 @@ class Job:
         backend: Backend,
         table: Table,
         graphs: Mapping[str, Any],
-        days: float | None,
+        days: float,
         task: int,
         tasks: int,
     ) -> None:
-        days = ArchiveSettings.load().retention_days if days is None else days
         if not 0 <= days <= 36_500:
             raise Refused("the age must be from 0 to 36,500 days")
         if not 0 <= task < tasks:

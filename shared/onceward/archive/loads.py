@@ -13,7 +13,6 @@ from msgspec import Struct
 from onceward.archive.chunks import chained
 from onceward.archive.export import Move
 from onceward.archive.ledger import UNWANTED, Standing, Unwanted, rows_in, run_spans, standings, unwanted
-from onceward.archive.table import Table
 from onceward.runs.model import HEAD, thread_of
 from onceward.state.frames import frame_span
 from onceward.storage.envelope import pack, unpack
@@ -31,6 +30,7 @@ from onceward.storage.ports import (
     Unavailable,
     new_version,
 )
+from onceward.storage.services import Table
 from onceward.storage.transactions import commit_in_batches
 
 TASKS = "a/tasks"

@@ -4,10 +4,11 @@ from collections.abc import Iterable, Sequence
 
 from onceward.archive.chunks import Incomplete, archived_rows
 from onceward.archive.ledger import DELETING, LEDGER, Ledger, Standing, standings, unwanted
-from onceward.archive.table import Table, required
+from onceward.archive.table import required
 from onceward.errors import NotFound
 from onceward.runs.model import thread_part
 from onceward.storage.ports import Backend, Check, Conflict, Mutation, Put, Store
+from onceward.storage.services import Table
 from onceward.storage.transactions import BATCH_BYTES, BATCH_MUTATIONS, weight
 
 

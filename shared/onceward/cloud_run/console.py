@@ -5,25 +5,20 @@ import logging
 from flask import Flask, Request, Response
 
 from onceward.app import App
-from onceward.backends.google.grpc import PerProcess
 from onceward.backends.google.iap import HEADER, Verifier
 from onceward.console.web import create
 from onceward.errors import OncewardError, Refused
-from onceward.settings import Section
+from onceward.settings import Settings
 from onceward.storage.ports import Unavailable
 from onceward.telemetry.process import reporting
+from onceward.util.per_process import PerProcess
 
 _log = logging.getLogger("onceward")
 _WHO = "onceward.who"  # no header can set this key of the WSGI environment
 
 
-class ConsoleSettings(Section):
-    console_audience: str | None = None
-    """The audience of IAP's tokens. Until it is set, the deployed console refuses everyone."""
-
-
 def _make_verifier() -> Verifier:
-    audience = (ConsoleSettings.load().console_audience or "").strip()
+    audience = (Settings.load().console_audience or "").strip()
     if not audience:
         raise Refused("the console is off, as ONCEWARD_CONSOLE_AUDIENCE is not set")
     return Verifier(audience)

@@ -7,13 +7,13 @@ that would slow the whole subscription: the sweep has the delivery tried again.
 from flask import Request
 
 from onceward.app import App
-from onceward.backends.google.grpc import PerProcess
 from onceward.cloud_run.replies import Reply, reply
 from onceward.dead_letters.consumer import Consumer
 from onceward.errors import OncewardError, Refused
 from onceward.runs.start_message import read_delivery
 from onceward.storage.ports import Unavailable, Wake
 from onceward.telemetry.process import reporting
+from onceward.util.per_process import PerProcess
 
 
 def handle(consumer: Consumer, request: Request) -> Reply:
@@ -34,7 +34,7 @@ def handle(consumer: Consumer, request: Request) -> Reply:
 
 def _build() -> Consumer:
     app = App()
-    return Consumer(app.backend, app.prepare, app.settings.spanner_database)
+    return Consumer(app.backend, app.prepare, app.settings)
 
 
 _consumer = PerProcess(_build)

@@ -10,8 +10,6 @@ import threading
 from flask import Request
 
 from onceward.app import App
-from onceward.backends.google.grpc import PerProcess
-from onceward.backends.google.settings import GoogleSettings
 from onceward.cloud_run.replies import Reply, reply
 from onceward.cloud_run.shutdown import on_sigterm
 from onceward.errors import NotFound, OncewardError, Refused, Unstorable
@@ -19,6 +17,7 @@ from onceward.runs.start_message import Message, read_delivery, read_start
 from onceward.settings import Settings
 from onceward.storage.ports import Topic, Unavailable, Wake
 from onceward.telemetry.process import reporting
+from onceward.util.per_process import PerProcess
 
 _log = logging.getLogger(__name__)
 _REASON_BYTES = 1024  # Pub/Sub's limit for an attribute
@@ -77,7 +76,7 @@ def _build() -> StepFunction:
     """Runs after the fork, as the graphs that it imports may open connections of their own."""
     from onceward.backends.google.pubsub import PubSubTopic
 
-    google = GoogleSettings.load()
+    google = Settings.load().google
     if Settings.load().spanner_database:
         google.require_queue()
     topic = PubSubTopic(google.dead_letter_topic) if google.dead_letter_topic else None

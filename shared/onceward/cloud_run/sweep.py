@@ -3,11 +3,11 @@
 from flask import Request
 
 from onceward.app import App
-from onceward.backends.google.grpc import PerProcess
 from onceward.cloud_run.replies import Reply, reply
 from onceward.errors import OncewardError
 from onceward.storage.ports import Unavailable
 from onceward.telemetry.process import reporting
+from onceward.util.per_process import PerProcess
 
 _app = PerProcess(App)
 

@@ -8,7 +8,6 @@ from onceward import telemetry
 from onceward.alerts import delivery, messages, routing, sinks
 from onceward.dead_letters import incidents, records, views
 from onceward.dead_letters.records import Incident, Letter, incident_lane, incident_part, letter_part
-from onceward.dead_letters.settings import CHANNELS, DeadLetterSettings
 from onceward.dead_letters.topic import DIGEST, TICK, TYPE, LocalTopic
 from onceward.dead_letters.views import DeadLetter, DeadLetterDetail, IncidentView
 from onceward.effects.model import read_effects
@@ -16,6 +15,7 @@ from onceward.errors import NotFound, Refused
 from onceward.runs.model import rank, thread_part
 from onceward.runs.views import EffectView
 from onceward.runs.wakeups import entries
+from onceward.settings.dead_letters import CHANNELS
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import Check, Conflict, Delete, IndexEntry, KeyRange, Mutation, Row
 
@@ -40,7 +40,7 @@ def _letter_lane(status: str, incident: str | None) -> str:
 class Catalogue:
     def __init__(self, app: "App") -> None:
         self.app, self.backend, self.store = app, app.backend, app.backend.store
-        self.settings = DeadLetterSettings.load()
+        self.settings = app.settings.dead_letters
 
     def count(self, status: str = "open", incident: str | None = None) -> int:
         return self.store.count([_letter_lane(status, incident)], limit=records.MOST)
@@ -87,7 +87,7 @@ class Catalogue:
         """
         parts = [entry.part for entry in entries(self.store, [records.thread_lane(thread_id)])]
         letters = [part for part in parts if part.startswith(letter_part(""))]
-        documents = sinks.collection(self.settings, self.app.settings.spanner_database) if letters else None
+        documents = self.backend.services.documents if letters else None
         for part in parts:
             if documents and part in letters:
                 # The document's source goes first, so that it is not sent again. The row that leads

@@ -13,17 +13,16 @@ from onceward.dead_letters.documents import Prepare
 from onceward.dead_letters.incidents import Escalation
 from onceward.dead_letters.intake import GIVEN_UP, Intake, RunEvent
 from onceward.dead_letters.records import Letter, incident_part, letter_part
-from onceward.dead_letters.settings import DeadLetterSettings
 from onceward.dead_letters.topic import DIGEST, TICK, TYPE
 from onceward.runs.outbox import DEAD_LETTER, DEAD_LETTER_CLOSED, RUN_WAITING
+from onceward.settings import Settings
 from onceward.storage.ports import Backend, Unavailable
 
 
 class Consumer:
-    def __init__(self, backend: Backend, prepare: Prepare, spanner_database: str | None = None) -> None:
-        self.backend, self.settings = backend, DeadLetterSettings.load()
+    def __init__(self, backend: Backend, prepare: Prepare, settings: Settings) -> None:
+        self.backend, self.settings = backend, settings.dead_letters
         self._channels = destinations.configured(self.settings)
-        self._documents = sinks.collection(self.settings, spanner_database)
         self._escalation = Escalation(backend, self.settings, self._channels)
         self._intake = Intake(self._escalation, prepare)
 
@@ -72,7 +71,7 @@ class Consumer:
     @cached_property
     def _courier(self) -> Courier:
         return Courier(
-            self.backend, self._channels | sinks.senders(self.backend.store, self.settings, self._documents)
+            self.backend, self._channels | sinks.senders(self.backend.store, self.backend.services)
         )
 
 

@@ -20,9 +20,9 @@ from onceward.dead_letters.records import (
     transact,
     write,
 )
-from onceward.dead_letters.settings import DeadLetterSettings
 from onceward.runs.model import rank
 from onceward.runs.wakeups import entries
+from onceward.settings.dead_letters import DeadLetterSettings
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.ports import Backend, Check, Delete, KeyRange, Mutation, Store
 

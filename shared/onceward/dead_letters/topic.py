@@ -9,7 +9,9 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from onceward.backends.connect import connect
 from onceward.errors import OncewardError
+from onceward.settings import Settings
 from onceward.storage.ports import Backend, Unavailable
 
 if TYPE_CHECKING:
@@ -24,13 +26,12 @@ _PAUSE_SECONDS = 0.2  # between passes, so that a storm does not keep one going
 _PATIENCE_SECONDS = 20  # enough for three more tries, before a program that has ended is let go
 
 
-def in_process(
-    backend: Backend, prepare: Callable[[str], object] = lambda graph: None, database: str | None = None
-) -> Backend:
+def in_process(backend: Backend, prepare: Callable[[str], object] = lambda graph: None) -> Backend:
     """`backend` with this topic, unless it has one. `prepare` imports a graph, so its state can be read."""
     if backend.dead_letters is not None:
         return backend
-    return replace(backend, dead_letters=LocalTopic(backend, prepare, database))
+    backend = connect(given=backend)
+    return replace(backend, dead_letters=LocalTopic(backend, prepare))
 
 
 class LocalTopic:
@@ -39,8 +40,8 @@ class LocalTopic:
     That thread is not a daemon: a program that ends with a dead run still tells someone.
     """
 
-    def __init__(self, backend: Backend, prepare: Callable[[str], object], database: str | None) -> None:
-        self._arguments = backend, prepare, database
+    def __init__(self, backend: Backend, prepare: Callable[[str], object]) -> None:
+        self._arguments = backend, prepare, backend.services.settings or Settings.load()
         self._lock = threading.Condition()
         self._sender: threading.Thread | None = None
         self._again = False

@@ -10,11 +10,11 @@ from typing import Any
 
 from onceward.errors import NotFound
 from onceward.heal import breaker
+from onceward.heal.board_client import board_for, load
 from onceward.heal.learned import ADVICE, LEARNED, Learned
-from onceward.heal.shared_access import load, shared
-from onceward.heal.shared_state import Write
 from onceward.storage.envelope import pack
 from onceward.storage.ports import Backend
+from onceward.storage.services import Write
 from onceward.util.durations import seconds as checked_seconds
 
 UNTIL_RESET = 365 * 86400.0
@@ -43,11 +43,11 @@ class LearnedRepair:
 
 def list_breakers(backend: Backend | None = None) -> list[Breaker]:
     """A source with no recent failure has no entry."""
-    common = shared(backend)
-    now = common.clock.now()
+    client = board_for(backend)
+    now = client.clock.now()
     states = {
         key.removeprefix(breaker.PREFIX): state
-        for key, value in common.board.items(breaker.PREFIX).items()
+        for key, value in client.direct.items(breaker.PREFIX).items()
         if (state := load(value, breaker.BreakerState))
     }
     held = {key for key, state in states.items() if state.is_forced(now)}
@@ -57,25 +57,27 @@ def list_breakers(backend: Backend | None = None) -> list[Breaker]:
 
 def open_breaker(tool: str, seconds: float | None = None, backend: Backend | None = None) -> Breaker:
     """Send this source nothing, not even probes, for `seconds` or until it is reset."""
-    common = shared(backend)
-    now = common.clock.now()
+    client = board_for(backend)
+    now = client.clock.now()
     hold = breaker.Held(UNTIL_RESET if seconds is None else checked_seconds(seconds, "seconds"), forced=True)
-    state = breaker.transition(breaker.CLOSED, hold, now, common.settings)
-    common.board.write(
-        [Write(breaker.PREFIX + tool, pack(state), breaker.lifetime(state, now, common.settings))]
+    state = breaker.transition(breaker.CLOSED, hold, now, client.settings)
+    client.direct.write(
+        [Write(breaker.PREFIX + tool, pack(state), breaker.lifetime(state, now, client.settings))]
     )
     return _view(tool, state, now)
 
 
 def reset_breaker(tool: str, backend: Backend | None = None) -> None:
-    board = shared(backend).board
+    board = board_for(backend).direct
     if not (keys := _of(tool, board.items(breaker.PREFIX))):
         raise NotFound(f"{tool!r} has no breaker to reset: it is closed, or no source has that name")
     board.write([Write(key) for key in keys])
 
 
 def list_learned(backend: Backend | None = None) -> list[LearnedRepair]:
-    values = {key.removeprefix(LEARNED): value for key, value in shared(backend).board.items(LEARNED).items()}
+    values = {
+        key.removeprefix(LEARNED): value for key, value in board_for(backend).direct.items(LEARNED).items()
+    }
     return [
         LearnedRepair(name, it.parameters, it.cause, it.by, it.learned_at, it.expires_at)
         for key, name in _shortest(values).items()
@@ -85,7 +87,7 @@ def list_learned(backend: Backend | None = None) -> list[LearnedRepair]:
 
 def clear_learned(tool: str | None = None, backend: Backend | None = None) -> int:
     """Forget one tool's learned repair and its critic's advice, or every tool's. Returns how many repairs."""
-    board = shared(backend).board
+    board = board_for(backend).direct
     learned = _of(tool, board.items(LEARNED))
     advice = [key for key in board.items(ADVICE) if _of(tool, [key.rpartition("/")[0]])]
     if learned or advice:

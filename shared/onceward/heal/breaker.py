@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onceward.heal.shared_access import HealingSettings
+from onceward.settings.healing import HealingSettings
 
 PREFIX = "breaker/"
 

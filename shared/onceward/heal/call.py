@@ -3,29 +3,25 @@
 import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NoReturn, cast
+from typing import Any, NoReturn
 
 import msgspec
 
 from onceward import telemetry
-from onceward.effects import scope
+from onceward.effects.position import here
 from onceward.errors import Postponed
 from onceward.heal import breaker, privacy
-from onceward.heal.attempt import Attempt
+from onceward.heal.board_client import board_for
 from onceward.heal.health import Health
 from onceward.heal.planner import Planner
 from onceward.heal.progress import Answer, CallProgress, Choice, FailedChoice, blame_for
 from onceward.heal.responses import SourceResponse
 from onceward.heal.results import Problem, Repair, Result, Unhealed
-from onceward.heal.shared_access import shared
-from onceward.heal.shared_state import Write
+from onceward.heal.sender import ChoiceSender
 from onceward.heal.spec import HealingSpec, digest, label
 from onceward.heal.validator import Verdict
+from onceward.storage.services import Write
 from onceward.util.bridge import Bridge
-
-if TYPE_CHECKING:
-    from onceward.effects.position import Position
-
 
 _LOOK_AGAIN_SECONDS = 60  # an operator may reset the breaker sooner than it would close
 _NOTED_REPAIRS = 20
@@ -42,19 +38,19 @@ class HealingCall:
         """With `progress`, the caller carries it from step to step, and the journal does not."""
         self.spec, self.bridge, self.arguments = spec, bridge, arguments
         self.asked = spec.complete(arguments)
-        self.position = cast("Position | None", scope.current())
-        self.shared = shared(self.position.backend if self.position else None)
-        self.clock = self.shared.clock
+        self.position = here.get()
+        self.board = board_for(self.position.backend if self.position else None)
+        self.clock = self.board.clock
         # Not the schema: once that is put right, a retry must still meet the effect and read its reply.
         whole = digest(self.asked)
         self.question = whole or str(digest({name: digest(value) for name, value in self.asked.items()}))
         self.memo = self.position.memo(spec.name, self.question) if self.position and not progress else None
         saved = self.memo.value if self.memo else None
         self.progress = msgspec.json.decode(saved, type=CallProgress) if saved else progress or CallProgress()
-        self.health = Health(spec, self.shared, self.asked, whole)
+        self.health = Health(spec, self.board, self.asked, whole)
         self.planner = Planner(spec, self.asked, self.progress, self.health, can_wait=bool(self.position))
-        self.worker = Attempt(spec, self.position, self.question)
-        self.for_model = bool(self.position and any(part.startswith("tool ") for part in self.position.path))
+        self.sender = ChoiceSender(spec, self.position, self.question)
+        self.for_model = bool(self.position and self.position.in_tool_call)
         """Whether it is part of an agent's tool call."""
         self._token = ""
         self._inherited = bool(self.progress.failures)
@@ -67,7 +63,7 @@ class HealingCall:
 
     async def choose(self) -> None:
         progress = self.progress
-        committed = self.worker.committed()
+        committed = self.sender.committed()
         if committed or progress.choice:  # a replay
             await self.bridge.blocking(self.health.refresh)
             if committed:
@@ -98,7 +94,7 @@ class HealingCall:
         progress = self.progress
         if not (
             self._inherited
-            and await self.bridge.blocking(self.worker.retried_since, progress.failures[-1].at)
+            and await self.bridge.blocking(self.sender.retried_since, progress.failures[-1].at)
         ):
             return False
         progress.first_turn = max(failure.choice.turn for failure in progress.failures) + 1
@@ -120,8 +116,8 @@ class HealingCall:
             self.position.stop(Postponed(choice.not_before, f"waiting to call {choice.source} again"))
         with telemetry.span("worker", tool=choice.source):
             if choice.strategy != "cache":
-                reply = await self.worker.send(self.bridge, choice, self.arguments)
-                return Answer(reply, now, applied=self.worker.committed() is not None)
+                reply = await self.sender.send(self.bridge, choice, self.arguments)
+                return Answer(reply, now, applied=self.sender.committed() is not None)
             if entry := await self.bridge.blocking(self.health.cached):
                 return Answer(SourceResponse(entry.document), now, cached_at=entry.at)
             return Answer(
@@ -171,7 +167,7 @@ class HealingCall:
         if failure.blame in ("reply", "request") and choice.parameters:
             self.spec.misses[label(choice.parameters)] += 1
             if choice.parameters == self.health.learned():
-                self.shared.write([self.health.forget()])
+                self.board.write([self.health.forget()])
         if failure.blame == "throttled":
             self.planner.turned_away.add(choice.source)
             self.health.tell(choice.source, breaker.Held(failure.until - failure.at))
@@ -221,9 +217,10 @@ class HealingCall:
             telemetry.count("agent_validation_errors_total", tool=choice.source, error_type=kind)
         if failures or verdict.repairs or choice.source != name:
             telemetry.count("agent_healing_outcomes_total", tool=name, outcome="healed")
-        for repair in repairs[:_NOTED_REPAIRS] if self.position else ():
-            fields = {"field": repair.field, "before": repair.before, "after": repair.after, "by": repair.by}
-            cast("Position", self.position).note("repair", tool=name, repair=repair.kind, **fields)
+        if self.position:
+            for it in repairs[:_NOTED_REPAIRS]:
+                fields = {"field": it.field, "before": it.before, "after": it.after, "by": it.by}
+                self.position.note("repair", tool=name, repair=it.kind, **fields)
         cached_at = None if answer.cached_at is None else datetime.fromtimestamp(answer.cached_at, UTC)
         return Result(verdict.value, choice.source, cached_at, repairs)
 
@@ -261,7 +258,7 @@ class HealingCall:
             self._give_up(reason)
         until = min(max(self.health.state(name).free_at(), planner.told_to_wait(name)) for name in closed)
         until = min(max(until, self.clock.now() + 0.05), self.clock.now() + _LOOK_AGAIN_SECONDS)
-        self.position.stop(Postponed(until, reason, patience=self.shared.settings.breaker_patience_seconds))
+        self.position.stop(Postponed(until, reason, patience=self.board.settings.breaker_patience_seconds))
 
     def _give_up(self, why: str, *, applied: bool = False) -> NoReturn:
         name, failures = self.spec.name, self.progress.failures

@@ -9,10 +9,10 @@ from typing import Annotated, Any, Literal
 from msgspec import Struct
 from pydantic import BaseModel, BeforeValidator, Field
 
+from onceward.heal.board_client import BoardClient, load, logger
 from onceward.heal.results import shorten
-from onceward.heal.shared_access import Shared, load, logger
-from onceward.heal.shared_state import Write
 from onceward.storage.envelope import pack
+from onceward.storage.services import Write
 from onceward.util.bridge import Bridge
 
 _ADVICE_SECONDS = 3600
@@ -59,7 +59,7 @@ _ASKING, NO_ADVICE = Advice("asking"), Advice("none")
 
 async def consult(
     model: Any,
-    shared: Shared,
+    board: BoardClient,
     bridge: Bridge,
     key: str,
     case: Callable[[], dict[str, Any]],
@@ -69,31 +69,31 @@ async def consult(
 
     One worker asks. The others wait for its answer, and later calls reuse it.
     """
-    timeout = shared.settings.critic_timeout_seconds
-    deadline = shared.clock.now() + timeout + 1
+    timeout = board.settings.critic_timeout_seconds
+    deadline = board.clock.now() + timeout + 1
     claim = Write(key, pack(_ASKING), timeout + 1, was=b"")
-    while found := (await bridge.blocking(shared.write, [claim]))[0]:
+    while found := (await bridge.blocking(board.write, [claim]))[0]:
         advice = load(found, Advice) or NO_ADVICE
         if advice != _ASKING:
             return advice, False
-        if shared.clock.now() >= deadline:
+        if board.clock.now() >= deadline:
             return NO_ADVICE, False
-        await bridge.sleep(shared.clock, _POLL_SECONDS)
-    paid = await bridge.blocking(_spend, shared)
+        await bridge.sleep(board.clock, _POLL_SECONDS)
+    paid = await bridge.blocking(_spend, board)
     answer = await bridge.blocking(_ask, model, case(), timeout) if paid else None
     advice = (answer and vet(answer)) or NO_ADVICE
-    await bridge.blocking(shared.write, [Write(key, pack(advice), _ADVICE_SECONDS)])
+    await bridge.blocking(board.write, [Write(key, pack(advice), _ADVICE_SECONDS)])
     return advice, paid
 
 
-def _spend(shared: Shared) -> bool:
-    now, cap = shared.clock.now(), shared.settings.critic_calls_per_hour
+def _spend(board: BoardClient) -> bool:
+    now, cap = board.clock.now(), board.settings.critic_calls_per_hour
 
     def change(times: list[float] | None) -> tuple[list[float] | None, float]:
         recent = [at for at in times or () if at > now - 3600]
         return [*recent, now] if len(recent) < cap else times, 3600
 
-    before, after = shared.update(_SPENT, list[float], change, b"")
+    before, after = board.update(_SPENT, list[float], change, b"")
     return before != after
 
 

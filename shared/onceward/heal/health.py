@@ -5,11 +5,11 @@ from typing import Any
 
 from onceward import telemetry
 from onceward.heal import breaker
+from onceward.heal.board_client import BoardClient, load
 from onceward.heal.learned import CACHE, LEARNED, Cached, Learned
-from onceward.heal.shared_access import Shared, load
-from onceward.heal.shared_state import Write
 from onceward.heal.spec import HealingSpec, digest
 from onceward.storage.envelope import pack
+from onceward.storage.services import Write
 
 _LARGEST_CACHED = 2**20
 
@@ -18,9 +18,9 @@ class Health:
     """Its methods block, apart from those that only look at what was read."""
 
     def __init__(
-        self, spec: HealingSpec, shared: Shared, asked: dict[str, Any], question: str | None
+        self, spec: HealingSpec, board: BoardClient, asked: dict[str, Any], question: str | None
     ) -> None:
-        self.spec, self.shared, self._asked = spec, shared, asked
+        self.spec, self.board, self._asked = spec, board, asked
         self._learned_key = LEARNED + spec.primary.key
         self._cache_key = (
             f"{CACHE}{digest([spec.identity, question])}" if question and spec.cache_seconds else None
@@ -31,12 +31,12 @@ class Health:
     def refresh(self) -> None:
         names = {name for source in self.spec.sources.values() for name in (source.name, source.key)}
         keys = [self._learned_key, *(breaker.PREFIX + name for name in names)]
-        self._seen = dict(zip(keys, self.shared.get(keys), strict=True))
+        self._seen = dict(zip(keys, self.board.get(keys), strict=True))
 
     def state(self, source: str) -> breaker.BreakerState:
         """An operator's hold on a name covers every source of that name."""
         held = self._state(breaker.PREFIX + source)
-        return held if held.is_forced(self.shared.clock.now()) else self._state(self._key(source))
+        return held if held.is_forced(self.board.clock.now()) else self._state(self._key(source))
 
     def _state(self, key: str) -> breaker.BreakerState:
         return load(self._seen.get(key, b""), breaker.BreakerState) or breaker.CLOSED
@@ -45,12 +45,12 @@ class Health:
         return breaker.PREFIX + self.spec.sources[source].key
 
     def phases(self) -> dict[str, str]:
-        now = self.shared.clock.now()
+        now = self.board.clock.now()
         return {name: self.state(name).phase(now) for name in self.spec.sources}
 
     def admit(self, source: str) -> bool:
         """Whether to send now. Past the cool-down, the caller that wins the swap is the one probe."""
-        state, now = self.state(source), self.shared.clock.now()
+        state, now = self.state(source), self.board.clock.now()
         if now < state.free_at():
             telemetry.gauge("circuit_breaker_state", breaker.GAUGE[state.phase(now)], tool=source)
             return False
@@ -63,13 +63,13 @@ class Health:
         self, source: str, event: breaker.Event, also: Sequence[Write] = ()
     ) -> tuple[breaker.BreakerState, breaker.BreakerState]:
         """Written even if it seems to change nothing: others may have failed since the read."""
-        key, now, settings = self._key(source), self.shared.clock.now(), self.shared.settings
+        key, now, settings = self._key(source), self.board.clock.now(), self.board.settings
 
         def change(state: breaker.BreakerState | None) -> tuple[breaker.BreakerState | None, float]:
             state = breaker.transition(state or breaker.CLOSED, event, now, settings)
             return None if state == breaker.CLOSED else state, breaker.lifetime(state, now, settings)
 
-        before, after = self.shared.update(key, breaker.BreakerState, change, self._seen.get(key, b""), also)
+        before, after = self.board.update(key, breaker.BreakerState, change, self._seen.get(key, b""), also)
         self._seen[key] = pack(after) if after else b""
         telemetry.gauge(
             "circuit_breaker_state", breaker.GAUGE[(after or breaker.CLOSED).phase(now)], tool=source
@@ -87,7 +87,7 @@ class Health:
         return digest({name: self._asked.get(name) for name in parameters})
 
     def learn(self, parameters: dict[str, Any], cause: str, by: str) -> Write:
-        now, seconds = self.shared.clock.now(), self.shared.settings.learned_seconds
+        now, seconds = self.board.clock.now(), self.board.settings.learned_seconds
         record = Learned(parameters, cause, by, now, now + seconds, self._passed(parameters))
         return Write(self._learned_key, pack(record), seconds)
 
@@ -99,16 +99,16 @@ class Health:
         if not self._cache_key or len(document) > _LARGEST_CACHED:
             return []
         value = pack(Cached(document, at))
-        if self.shared.snapshot:
-            self.shared.snapshot.write(self._cache_key, value)
+        if self.board.backup:
+            self.board.backup.write(self._cache_key, value)
         return [Write(self._cache_key, value, self.spec.cache_seconds)]
 
     def cached(self) -> Cached | None:
         if not self._cache_key:
             return None
         if self._cached is None:
-            self._cached = self.shared.get([self._cache_key])[0]
-            if not self._cached and self.shared.snapshot:
-                self._cached = self.shared.snapshot.read(self._cache_key)
+            self._cached = self.board.get([self._cache_key])[0]
+            if not self._cached and self.board.backup:
+                self._cached = self.board.backup.read(self._cache_key)
         entry = load(self._cached, Cached)
-        return entry if entry and self.shared.clock.now() - entry.at <= self.spec.cache_seconds else None
+        return entry if entry and self.board.clock.now() - entry.at <= self.spec.cache_seconds else None

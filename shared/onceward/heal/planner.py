@@ -28,7 +28,7 @@ class Planner:
     ) -> None:
         self.spec, self.asked, self.progress, self.health = spec, asked, progress, health
         self.can_wait = can_wait
-        self.shared = health.shared
+        self.board = health.board
         self.admitted: set[str] = set()
         """A call that got past a breaker may finish its repairs there, as they can close it."""
         self.closed_to_us: set[str] = set()
@@ -62,11 +62,11 @@ class Planner:
 
     def is_free(self, source: str) -> bool:
         state = self.health.state(source)
-        free = self.shared.clock.now() >= (state.held_until if source in self.admitted else state.free_at())
+        free = self.board.clock.now() >= (state.held_until if source in self.admitted else state.free_at())
         # Waiting spends no repair, so only a run, whose patience has a limit, may come back to a source.
         if self.told_to_wait(source) and (source in self.turned_away or not self.can_wait):
             return False
-        return free and self.shared.clock.now() >= self.told_to_wait(source)
+        return free and self.board.clock.now() >= self.told_to_wait(source)
 
     def told_to_wait(self, source: str) -> float:
         """The call's own note of a `Retry-After`, which holds even if the board loses it."""
@@ -93,7 +93,7 @@ class Planner:
         yield from self._tunings(sparingly=False)
         if self.can_wait:
             latest = {failure.choice.source: failure for failure in failures}
-            wait = self.shared.retry_seconds * 2 ** (BUDGET - self.progress.repairs_left)
+            wait = self.board.retry_seconds * 2 ** (BUDGET - self.progress.repairs_left)
             for failure in latest.values():
                 if failure.blame == "service":
                     again = failure.choice
@@ -166,7 +166,7 @@ class Planner:
         problem = last.problems[0]
         failure = problem.kind, problem.field.partition(".")[0], self.progress.repairs_left
         key = f"{ADVICE}{self.spec.primary.key}/{digest(failure)}"
-        advice, paid = await critic.consult(self.spec.critic, self.shared, bridge, key, self._case, self._vet)
+        advice, paid = await critic.consult(self.spec.critic, self.board, bridge, key, self._case, self._vet)
         if paid:
             telemetry.count("agent_critic_interventions_total", tool=self.spec.name, strategy=advice.strategy)
         await bridge.blocking(self.health.refresh)

@@ -4,8 +4,6 @@ Checkpoints join a line's log in the order in which they are put, forks included
 differs from the checkpoint put before it. That is nearly always its parent.
 """
 
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -35,6 +33,7 @@ from onceward.storage.ports import (
     Unavailable,
     new_version,
 )
+from onceward.util.sized_cache import SizedCache
 
 T = TypeVar("T")
 
@@ -97,24 +96,18 @@ def tasks_in(line: Line, checkpoint: str, rows: Iterable[Row]) -> list[TaskWrite
 class Lines:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._lock = threading.Lock()
-        self._tips: OrderedDict[Line, tuple[Tip, int]] = OrderedDict()
-        self._bytes = 0
+        self._tips = SizedCache[Line, Tip](_REMEMBERED_BYTES)
 
     # A remembered tip only saves reads: the head's version is checked whenever it is used.
 
     def recall(self, line: Line) -> Tip | None:
-        with self._lock:
-            return self._tips[line][0] if line in self._tips else None
+        return self._tips.get(line)
 
     def remember(self, line: Line, tip: Tip | None) -> None:
-        with self._lock:
-            self._bytes -= self._tips.pop(line, (None, 0))[1]
-            if tip is not None:
-                self._tips[line] = tip, 4096 + size(tip.log.snapshot)
-                self._bytes += self._tips[line][1]
-            while self._bytes > _REMEMBERED_BYTES and len(self._tips) > 1:
-                self._bytes -= self._tips.popitem(last=False)[1][1]
+        if tip is None:
+            self._tips.pop(line)
+        else:
+            self._tips.put(line, tip, 4096 + size(tip.log.snapshot))
 
     def commit(self, mutations: Sequence[Mutation]) -> None:
         """Sends again if the reply is lost. The caller then meets its own write as a `Conflict`."""

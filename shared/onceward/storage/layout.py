@@ -166,3 +166,13 @@ def memory_part(name: str) -> str:
 
 def cache_part(name: str) -> str:
     return f"cache/{escape(name)}"
+
+
+# Healing's board.
+
+BOARD_LANE = "healing"  # its rank is the millisecond at which a value expires
+
+
+def board_part(key: str) -> str:
+    """Keys of one kind, which is what comes before their first slash, share a part."""
+    return "h/" + key.partition("/")[0]

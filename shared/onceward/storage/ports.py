@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from onceward.storage.services import Services
+
 MAX_COMMIT_BYTES = 72 * 2**20  # Spanner takes 100 MiB, and values travel as base64
 MAX_COMMIT_MUTATIONS = 4000  # Spanner counts each column and index entry, up to 80,000
 
@@ -167,3 +169,5 @@ class Backend:
     dead_letters: Topic | None = None
     """None when dead letters are handled in this process."""
     clock: Clock = field(default_factory=Clock)
+    services: Services = field(default_factory=Services)
+    """The archive, the board and the rest. `backends.connect` fills it in."""

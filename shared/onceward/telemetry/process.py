@@ -5,13 +5,11 @@ import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Literal
-
-from pydantic import Field
+from typing import TYPE_CHECKING
 
 from onceward import telemetry
 from onceward.errors import Refused
-from onceward.settings import PositiveSeconds, Section
+from onceward.settings import Settings
 from onceward.telemetry import catalog
 
 if TYPE_CHECKING:
@@ -19,15 +17,6 @@ if TYPE_CHECKING:
     from opentelemetry.sdk.resources import Resource
 
     from onceward.telemetry.export import Exporter
-
-
-class TelemetrySettings(Section):
-    otlp_endpoint: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
-    """Where to send metrics and spans, over gRPC."""
-    export_seconds: PositiveSeconds = 15
-    trace_ratio: float = Field(1, ge=0, le=1)
-    """The share of runs that are traced. A run is traced whole or not at all."""
-    log_format: Literal["text", "json"] = "text"
 
 
 _starting = threading.Lock()
@@ -48,9 +37,9 @@ def reporting(role: str) -> Iterator[None]:
             exporter.export_if_due()
 
 
-def start(role: str, metrics_port: int | None = None) -> "Exporter | None":
+def start(role: str, metrics_port: int | None = None, tree: Settings | None = None) -> "Exporter | None":
     """Call once in a process. With `metrics_port`, Prometheus can scrape it on loopback."""
-    settings = TelemetrySettings.load()
+    settings = (tree or Settings.load()).telemetry
     if settings.log_format == "json":
         from onceward.telemetry.logs import log_as_json
 

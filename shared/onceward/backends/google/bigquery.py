@@ -5,8 +5,9 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from typing import IO, TYPE_CHECKING, Any
 
-from onceward.backends.google.grpc import NotSetUp, PerProcess
+from onceward.backends.google.grpc import NotSetUp
 from onceward.storage.ports import Unavailable
+from onceward.util.per_process import PerProcess
 
 if TYPE_CHECKING:
     from google.cloud.bigquery import Client

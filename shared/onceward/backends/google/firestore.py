@@ -4,7 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from onceward.backends.google.grpc import PerProcess, calling, client_on, open_channel
+from onceward.backends.google.grpc import calling, client_on, open_channel
+from onceward.util.per_process import PerProcess
 
 _HOST = "firestore.googleapis.com"
 _SECONDS = 15

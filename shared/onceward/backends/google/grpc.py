@@ -1,17 +1,13 @@
 """gRPC channels to Google's services or their emulators, opened on first use and never across a fork."""
 
-import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import grpc
 
 from onceward.errors import OncewardError
 from onceward.storage.ports import Unavailable
-
-T = TypeVar("T")
 
 _OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -35,23 +31,6 @@ _NEEDS_AN_OPERATOR = {
 
 class NotSetUp(Unavailable, OncewardError):
     """The deployment lacks something. Not the request's fault, so its message is delivered again."""
-
-
-class PerProcess(Generic[T]):
-    """A value made on first use in each process, as gunicorn loads the function and then forks."""
-
-    def __init__(self, make: Callable[[], T]) -> None:
-        self._make = make
-        self._lock = threading.Lock()
-        self._made: dict[int, T] = {}
-
-    def __call__(self) -> T:
-        process = os.getpid()
-        if process not in self._made:
-            with self._lock:
-                if process not in self._made:
-                    self._made[process] = self._make()
-        return self._made[process]
 
 
 def open_channel(host: str, emulator: str | None) -> grpc.Channel:

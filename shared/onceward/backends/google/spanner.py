@@ -11,10 +11,11 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Self
 
 from onceward.backends.google import spanner_schema as schema
-from onceward.backends.google.grpc import PerProcess, calling, open_channel
+from onceward.backends.google.grpc import calling, open_channel
 from onceward.backends.google.spanner_schema import BY_LANE, CELL_BYTES, CELLS, RECORDS, SHARDS, VERSIONS
 from onceward.backends.google.spanner_session import CommitRequest, QueryRequest, ReadRequest, Session
 from onceward.storage.ports import Check, Delete, IndexEntry, Insert, KeyRange, Mutation, Row, Swap
+from onceward.util.per_process import PerProcess
 
 if TYPE_CHECKING:
     from google.cloud.spanner_v1.database import Database

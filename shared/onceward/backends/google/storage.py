@@ -6,10 +6,8 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from google.api_core.exceptions import GoogleAPIError, NotFound
-from google.auth.exceptions import GoogleAuthError
-
 from onceward.storage.ports import Unavailable
+from onceward.util.per_process import PerProcess
 
 _TIMEOUT = 2.0
 
@@ -17,10 +15,12 @@ _TIMEOUT = 2.0
 class Bucket:
     def __init__(self, name: str) -> None:
         self.name = name
-        self._buckets: dict[int, Any] = {}  # by process: a connection must not cross a fork
+        self._client = PerProcess(self._connect)
 
     def read(self, name: str) -> bytes:
         """Empty if there is no such object."""
+        from google.api_core.exceptions import NotFound
+
         with self._bucket() as bucket:
             try:
                 return bytes(bucket.blob(name).download_as_bytes(timeout=_TIMEOUT, retry=None))
@@ -35,14 +35,16 @@ class Bucket:
 
     @contextmanager
     def _bucket(self) -> Iterator[Any]:
+        from google.api_core.exceptions import GoogleAPIError
+        from google.auth.exceptions import GoogleAuthError
+
         storage = import_module("google.cloud.storage")
         try:
-            if os.getpid() not in self._buckets:
-                emulated = os.environ.get("STORAGE_EMULATOR_HOST")
-                client = (
-                    storage.Client.create_anonymous_client() if emulated else storage.Client(project=None)
-                )
-                self._buckets[os.getpid()] = client.bucket(self.name)
-            yield self._buckets[os.getpid()]
+            yield self._client()
         except (GoogleAPIError, GoogleAuthError, OSError, storage.exceptions.DataCorruption) as error:
             raise Unavailable(f"bucket {self.name}: {type(error).__name__}") from error
+
+    def _connect(self) -> Any:
+        client = import_module("google.cloud.storage").Client
+        emulated = os.environ.get("STORAGE_EMULATOR_HOST")
+        return (client.create_anonymous_client() if emulated else client(project=None)).bucket(self.name)

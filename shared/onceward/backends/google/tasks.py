@@ -8,9 +8,10 @@ from urllib.parse import urlencode
 
 import grpc
 
-from onceward.backends.google.grpc import PerProcess, client_on, failure, open_channel
-from onceward.backends.google.settings import GoogleSettings
+from onceward.backends.google.grpc import client_on, failure, open_channel
+from onceward.settings.google import GoogleSettings
 from onceward.storage.ports import Wake
+from onceward.util.per_process import PerProcess
 
 _HOST = "cloudtasks.googleapis.com"
 _SECONDS = 10

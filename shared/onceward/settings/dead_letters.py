@@ -9,8 +9,7 @@ from zoneinfo import ZoneInfo
 
 from pydantic import AfterValidator, BeforeValidator, Field, HttpUrl, SecretStr
 
-from onceward.archive.settings import ArchiveSettings
-from onceward.settings import CommaList, PositiveSeconds, Seconds
+from onceward.settings.section import CommaList, PositiveSeconds, Seconds, Section
 
 CHANNELS = ("pagerduty", "slack", "email", "jira", "webhook")
 
@@ -42,20 +41,20 @@ Url = Annotated[str, Field(pattern=r"^https?://[^\s<>|]+$")]
 Channels = Annotated[CommaList, AfterValidator(_known_channels)]
 
 
-class DeadLetterSettings(ArchiveSettings):
+class DeadLetterSettings(Section):
     # When an incident pages.
-    page_amount: float = Field(1000, allow_inf_nan=False)
+    page_amount: float = Field(default=1000, allow_inf_nan=False)
     """A run whose metadata has an `amount` above this."""
     page_flags: CommaList = Field(default_factory=lambda: ["vip"])
     """A run whose metadata sets one of these."""
     page_kinds: CommaList = Field(default_factory=lambda: ["effect_in_doubt", "undeliverable"])
-    page_open: int = Field(50, ge=0, le=100_000)
+    page_open: int = Field(default=50, ge=0, le=100_000)
     """More than this many dead letters are open in all."""
     page_again_seconds: PositiveSeconds = 1800
 
     # When it goes to the team's chat. Below that, it waits for the digest.
-    notify_count: int = Field(10, ge=1, le=100_000)
-    mention_count: int = Field(100, ge=0, le=100_000)
+    notify_count: int = Field(default=10, ge=1, le=100_000)
+    mention_count: int = Field(default=100, ge=0, le=100_000)
     digest_time: time = time(9)
     time_zone: ZoneInfo = ZoneInfo("UTC")
 
@@ -69,19 +68,19 @@ class DeadLetterSettings(ArchiveSettings):
     pagerduty_routing_key: Secret | None = None
     pagerduty_url: Url = "https://events.pagerduty.com/v2/enqueue"
     slack_webhook_url: SecretUrl | None = None
-    slack_on_call: str = Field("here", pattern=r"^(here|channel|[UWS][A-Z0-9]+)$")
+    slack_on_call: str = Field(default="here", pattern=r"^(here|channel|[UWS][A-Z0-9]+)$")
     """Whom to mention: `here`, `channel`, or the id of a user or a user group."""
     smtp_host: str | None = None
-    smtp_port: int = Field(587, ge=1, le=65535)
+    smtp_port: int = Field(default=587, ge=1, le=65535)
     smtp_security: Literal["starttls", "tls", "none"] = "starttls"
     smtp_user: str | None = None
     smtp_password: Secret | None = None
-    email_from: str | None = Field(None, pattern=r"^[^\r\n]+@[^\r\n]+$")
+    email_from: str | None = Field(default=None, pattern=r"^[^\r\n]+@[^\r\n]+$")
     email_to: Annotated[CommaList, AfterValidator(_addresses)] = Field(default_factory=list)
     jira_url: Url | None = None
     jira_user: str | None = None
     jira_token: Secret | None = None
-    jira_project: str | None = Field(None, pattern=r"^[A-Z][A-Z0-9_]*$")
+    jira_project: str | None = Field(default=None, pattern=r"^[A-Z][A-Z0-9_]*$")
     jira_issue_type: str = "Task"
     webhook_url: SecretUrl | None = None
     webhook_secret: Secret | None = None
@@ -92,18 +91,14 @@ class DeadLetterSettings(ArchiveSettings):
     runbook_url: Url | None = None
     """Your copy of docs/runbooks.md. The default is the console's."""
 
-    firestore_database: str | None = Field(None, pattern=r"^projects/[^/]+/databases/[^/]+$")
+    firestore_database: str | None = Field(default=None, pattern=r"^projects/[^/]+/databases/[^/]+$")
     """On Google, the default is the `(default)` database of the Spanner database's project."""
-    audit_table: str | None = Field(None, pattern=r"^[\w:-]+\.\w+\.[\w-]+$")
+    audit_table: str | None = Field(default=None, pattern=r"^[\w:-]+\.\w+\.[\w-]+$")
     """As `project.dataset.table`. The default is `dead_letter_audit` in ONCEWARD_BIGQUERY_DATASET."""
 
-    retry_rate: float = Field(20, gt=0, allow_inf_nan=False)
+    retry_rate: float = Field(default=20, gt=0, allow_inf_nan=False)
     """Runs a second, when a whole incident is retried."""
     incident_quiet_seconds: Seconds = 60
     """An incident is resolved once it has had nothing open, and no retry to come, for this long."""
-    dead_letter_days: float = Field(30, gt=0, allow_inf_nan=False)
+    dead_letter_days: float = Field(default=30, gt=0, allow_inf_nan=False)
     """How long the store keeps a closed dead letter."""
-
-    @property
-    def audit_name(self) -> str | None:
-        return self.audit_table or (self.bigquery_dataset and f"{self.bigquery_dataset}.dead_letter_audit")

@@ -3,11 +3,10 @@
 import threading
 from collections.abc import Container, Sequence
 from itertools import count
-from typing import NamedTuple, Protocol
 
+from onceward.storage.layout import BOARD_LANE, board_part
 from onceward.storage.ports import (
     Clock,
-    Conflict,
     Delete,
     Insert,
     KeyRange,
@@ -15,36 +14,14 @@ from onceward.storage.ports import (
     Row,
     Store,
     Swap,
-    Unavailable,
     new_version,
 )
+from onceward.storage.services import Write
+from onceward.storage.transactions import transact
+from onceward.util.sized_cache import SizedCache
 
-_PART = "h/"
-_LANE = "healing"
 _PURGE_EVERY = 100
-_TRIES = 50
 _IN_MEMORY_BYTES = 16 * 2**20
-
-
-class Write(NamedTuple):
-    """Empty bytes stand for "no value". With `was`, the write applies only if that is the value now."""
-
-    key: str
-    value: bytes = b""
-    seconds: float = 0
-    was: bytes | None = None
-
-
-class Board(Protocol):
-    """Each call is one round trip, or raises `Unavailable`."""
-
-    def get(self, keys: Sequence[str]) -> list[bytes]: ...
-
-    def write(self, writes: Sequence[Write]) -> list[bytes]:
-        """Apply each whose condition holds. Returns what each conditional one found."""
-
-    def items(self, prefix: str) -> dict[str, bytes]:
-        """The prefix holds the key's first slash."""
 
 
 class StoreBoard:
@@ -59,48 +36,43 @@ class StoreBoard:
         return [self._live(rows.get(key)) for key in keys]
 
     def write(self, writes: Sequence[Write]) -> list[bytes]:
-        for _ in range(_TRIES):
+        found: list[bytes] = []
+
+        def plan() -> list[Mutation]:
             rows = self._rows([write.key for write in writes])
-            found = [self._live(rows.get(write.key)) for write in writes]
+            found[:] = [self._live(rows.get(write.key)) for write in writes]
             mutations = [
                 self._mutation(write, rows.get(write.key))
                 for write, value in zip(writes, found, strict=True)
                 if write.was in (None, value) and (write.value or value)
             ]
-            try:
-                if mutations:
-                    self._store.commit([*mutations, *self._expired(rows)])
-            except Conflict:
-                continue
-            return found
-        raise Unavailable("too many workers are writing one key")
+            return mutations and [*mutations, *self._expired(rows)]
+
+        transact(self._store, plan, "one key of the board")
+        return found
 
     def items(self, prefix: str) -> dict[str, bytes]:
         # Keys of one kind share a part, so that they can be listed.
-        rows = self._store.read([KeyRange.under(_part(prefix), prefix)])
+        rows = self._store.read([KeyRange.under(board_part(prefix), prefix)])
         return {row.key: value for row in rows if (value := self._live(row))}
 
     def _rows(self, keys: Sequence[str]) -> dict[str, Row]:
-        return {row.key: row for row in self._store.read([KeyRange(_part(key), key) for key in keys])}
+        return {row.key: row for row in self._store.read([KeyRange(board_part(key), key) for key in keys])}
 
     def _live(self, row: Row | None) -> bytes:
         return row.value if row and row.rank > self._clock.now() * 1000 else b""
 
     def _mutation(self, write: Write, old: Row | None) -> Mutation:
         expires = int((self._clock.now() + write.seconds) * 1000)
-        row = Row(_part(write.key), write.key, write.value, new_version(), _LANE, expires)
+        row = Row(board_part(write.key), write.key, write.value, new_version(), BOARD_LANE, expires)
         return Swap(row, old.version) if old else Insert(row)
 
     def _expired(self, spared: Container[str]) -> list[Mutation]:
         """Deleting a row that was just renewed only loses advice."""
         if next(self._commits) % _PURGE_EVERY:
             return []
-        entries = self._store.scan([_LANE], limit=4 * _PURGE_EVERY, up_to=int(self._clock.now() * 1000))
+        entries = self._store.scan([BOARD_LANE], limit=4 * _PURGE_EVERY, up_to=int(self._clock.now() * 1000))
         return [Delete(KeyRange(entry.part, entry.key)) for entry in entries if entry.key not in spared]
-
-
-def _part(key: str) -> str:
-    return _PART + key.partition("/")[0]
 
 
 class MemoryBoard:
@@ -109,33 +81,26 @@ class MemoryBoard:
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
         self._lock = threading.RLock()
-        self._values: dict[str, tuple[bytes, float]] = {}
-        self._bytes = 0
+        self._values = SizedCache[str, tuple[bytes, float]](_IN_MEMORY_BYTES)
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
         now = self._clock.now()
         with self._lock:
-            entries = [self._values.get(key, (b"", 0)) for key in keys]
+            entries = [self._values.get(key) or (b"", 0) for key in keys]
         return [value if expires > now else b"" for value, expires in entries]
 
     def write(self, writes: Sequence[Write]) -> list[bytes]:
         with self._lock:
             found = self.get([write.key for write in writes])
-            for write, value in zip(writes, found, strict=True):
-                if write.was in (None, value):
-                    self._drop(write.key)
-                    if write.value:
-                        self._values[write.key] = write.value, self._clock.now() + write.seconds
-                        self._bytes += len(write.key) + len(write.value)
-            while self._bytes > _IN_MEMORY_BYTES:
-                self._drop(next(iter(self._values)))
+            for (key, value, seconds, was), before in zip(writes, found, strict=True):
+                if was not in (None, before):
+                    continue
+                if value:
+                    self._values.put(key, (value, self._clock.now() + seconds), len(key) + len(value))
+                else:
+                    self._values.pop(key)
         return found
 
     def items(self, prefix: str) -> dict[str, bytes]:
-        with self._lock:
-            keys = sorted(key for key in self._values if key.startswith(prefix))
-        return {key: value for key, value in zip(keys, self.get(keys), strict=True) if value}
-
-    def _drop(self, key: str) -> None:
-        if entry := self._values.pop(key, None):
-            self._bytes -= len(key) + len(entry[0])
+        now, entries = self._clock.now(), sorted(self._values.items())
+        return {key: value for key, (value, expires) in entries if key.startswith(prefix) and expires > now}

@@ -19,8 +19,8 @@ if TYPE_CHECKING:
     from onceward.effects.position import Position
 
 
-class Attempt:
-    """Inside a run, each choice runs in a place named after it.
+class ChoiceSender:
+    """Inside a run, each choice runs at a position named after it.
 
     So the journal shows which choice made an effect, even one deep inside a plain function, and a replay
     makes that choice again whatever the breakers say by then.

@@ -1,4 +1,4 @@
-"""Healing's settings, and its way to the board: one that never fails a call."""
+"""A healing call's way to the board, where workers share advice. It never fails the call."""
 
 import logging
 import os
@@ -9,16 +9,16 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 import msgspec
-from pydantic import Field, SecretStr
 from zstandard import ZstdError
 
-from onceward.backends.connect import connect
+from onceward.backends.connect import connect, services
 from onceward.errors import OncewardError
-from onceward.heal.cache_backup import Snapshot
-from onceward.heal.shared_state import Board, MemoryBoard, StoreBoard, Write
-from onceward.settings import PositiveSeconds, Section, Settings
+from onceward.heal.boards import MemoryBoard, StoreBoard
+from onceward.heal.cache_backup import CacheBackup
+from onceward.settings import Settings
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.ports import Backend, Clock, Store, Unavailable
+from onceward.storage.services import Board, Services, Write
 
 T = TypeVar("T")
 
@@ -26,25 +26,6 @@ logger = logging.getLogger("onceward.healing")
 
 _RECHECK_SECONDS = 1.0
 _TRIES = 50
-
-
-class HealingSettings(Section):
-    redis_url: SecretStr | None = None
-    """Unset, workers share their advice through the store."""
-    redis_password: SecretStr | None = None
-    redis_ca: str | None = None
-    """The certificates to trust for rediss://, as PEM text or a path."""
-    redis_timeout_seconds: PositiveSeconds = 0.25
-    cache_bucket: str | None = None
-    breaker_failures: int = Field(5, ge=1, le=1000)
-    breaker_open_seconds: PositiveSeconds = 60
-    breaker_probe_seconds: PositiveSeconds = 10
-    breaker_idle_seconds: PositiveSeconds = 300
-    breaker_patience_seconds: PositiveSeconds = 3600
-    """How long a run waits for a source to come back."""
-    learned_seconds: PositiveSeconds = 86400
-    critic_timeout_seconds: PositiveSeconds = 10
-    critic_calls_per_hour: int = Field(60, ge=0)
 
 
 def load(value: bytes, shape: type[T]) -> T | None:
@@ -55,23 +36,25 @@ def load(value: bytes, shape: type[T]) -> T | None:
         return None
 
 
-class Shared:
-    def __init__(self, store: Store | None, clock: Clock) -> None:
-        self.settings = settings = HealingSettings.load()
-        self.retry_seconds = Settings.load().retry_seconds
+class BoardClient:
+    """While the shared board is away, it uses one in this process's memory."""
+
+    def __init__(self, services: Services, store: Store | None, clock: Clock) -> None:
+        self._tree = services.settings or Settings.load()
+        self.settings, self.retry_seconds = self._tree.healing, self._tree.retry_seconds
         self.clock = clock
-        self.snapshot = Snapshot(settings.cache_bucket) if settings.cache_bucket else None
-        self._store = store
-        self._board = self._redis()
+        self.backup = CacheBackup(services.cache_backup) if services.cache_backup else None
+        self._store, self._board = store, services.board
+        self._on_store = services.board is None
         self._own = MemoryBoard(clock)
         self._away = False
         self._recheck_at = 0.0
 
     @property
-    def board(self) -> Board:
-        """Raises when it is away, as an operator wants."""
+    def direct(self) -> Board:
+        """The shared board itself, which raises when it is away. An operator wants to know."""
         if self._board is None:
-            self._board = StoreBoard(self._store or connect(Settings.load()).store, self.clock)
+            self._board = StoreBoard(self._store or connect(self._tree).store, self.clock)
         return self._board
 
     def get(self, keys: Sequence[str]) -> list[bytes]:
@@ -103,27 +86,14 @@ class Shared:
             seen, also = found, ()
         return before, before
 
-    def _redis(self) -> Board | None:
-        settings = self.settings
-        if settings.redis_url is None:
-            return None
-        from onceward.backends.redis import RedisBoard
-
-        return RedisBoard(
-            settings.redis_url.get_secret_value(),
-            password=settings.redis_password.get_secret_value() if settings.redis_password else None,
-            ca=settings.redis_ca,
-            timeout=settings.redis_timeout_seconds,
-        )
-
     def _ask(self, question: Callable[[Board], T]) -> T:
         if not self._away:
             try:
-                return question(self.board)
+                return question(self.direct)
             except (Unavailable, OncewardError) as error:
                 if time.monotonic() >= self._recheck_at:
                     logger.warning("healing goes on with this process's own state: %s", error)
-                self._away = self.settings.redis_url is not None
+                self._away = not self._on_store
                 self._recheck_at = time.monotonic() + (_RECHECK_SECONDS if self._away else 60)
         elif time.monotonic() >= self._recheck_at:
             # Off the caller's thread, so that no second call waits for a frozen server.
@@ -133,29 +103,35 @@ class Shared:
 
     def _recheck(self) -> None:
         try:
-            self.board.write([Write("ping/", b"1", 1)])  # a full or read-only server still answers reads
+            self.direct.write([Write("ping/", b"1", 1)])  # a full or read-only server still answers reads
         except Unavailable:
             return
         self._away, self._recheck_at = False, 0
         logger.info("Redis is back")
 
 
-_VARIABLES = [
-    f"ONCEWARD_{name.upper()}"
-    for name in (*HealingSettings.model_fields, "home", "spanner_database", "retry_seconds")
-]
+_VARIABLES = [name for name, path in Settings.variables() if len(path) == 1 or path[0] == "healing"]
 _CLOCK = Clock()
 _making = threading.Lock()
 
 
-def shared(backend: Backend | None = None) -> Shared:
-    """One per back end and environment, as reading settings and connecting cost more than a call."""
-    environment = tuple(map(os.environ.get, _VARIABLES))
+def board_for(backend: Backend | None = None) -> BoardClient:
+    """The client of a run's back end. A call outside any run gets the one that the environment describes.
+
+    Clients are kept, as reading settings and connecting cost more than a call.
+    """
     with _making:
-        store: Any = backend.store if backend else None
-        return _shared(environment, store, backend.clock if backend else _CLOCK)
+        store: Any = backend.store if backend else None  # typed loosely, since a port need not be hashable
+        clock = backend.clock if backend else _CLOCK
+        if backend and backend.services.settings:
+            return _client(backend.services, store, clock)
+        return _client(_services_of(tuple(map(os.environ.get, _VARIABLES))), store, clock)
+
+
+_client = lru_cache(16)(BoardClient)
 
 
 @lru_cache(16)
-def _shared(environment: object, store: Store | None, clock: Clock) -> Shared:
-    return Shared(store, clock)
+def _services_of(environment: object) -> Services:
+    """The argument is only the cache's key."""
+    return services(Settings.load())

@@ -6,7 +6,7 @@ from typing import Annotated
 from pydantic import Field, StringConstraints, field_validator
 
 from onceward.errors import OncewardError
-from onceward.settings import CommaList, Section
+from onceward.settings.section import CommaList, Section
 
 TopicName = Annotated[str, StringConstraints(pattern=r"^projects/[^/\s]+/topics/[^/\s]+$")]
 
@@ -14,12 +14,12 @@ TopicName = Annotated[str, StringConstraints(pattern=r"^projects/[^/\s]+/topics/
 class GoogleSettings(Section):
     task_queues: CommaList = Field(default_factory=list)
     """Full names. One queue stops at 500 dispatches a second, so threads are spread over all of these."""
-    step_url: str | None = Field(None, pattern=r"^https?://\S+$")
-    invoker_account: str | None = Field(None, pattern=r"^[^@\s]+@[^@\s]+$")
+    step_url: str | None = Field(default=None, pattern=r"^https?://\S+$")
+    invoker_account: str | None = Field(default=None, pattern=r"^[^@\s]+@[^@\s]+$")
     """The service account that Cloud Tasks calls the step function as."""
     run_ends_topic: TopicName | None = None
     dead_letter_topic: TopicName | None = None
-    tasks_emulator: str | None = Field(None, validation_alias="CLOUD_TASKS_EMULATOR_HOST")
+    tasks_emulator: str | None = Field(default=None, validation_alias="CLOUD_TASKS_EMULATOR_HOST")
 
     @field_validator("task_queues")
     @classmethod
