@@ -4,24 +4,26 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from datetime import timedelta
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from onceward import telemetry
 from onceward.backends.connect import connect
 from onceward.dead_letters.topic import in_process
-from onceward.effects.model import read_effects
-from onceward.errors import NotFound, Refused
+from onceward.errors import NotFound
 from onceward.graphs.registry import Graphs
 from onceward.runs import commands, views, wakeups
-from onceward.runs.model import RunRecord
+from onceward.runs.commands import Actor, RunCommand, Signature, Verdict
+from onceward.runs.queries import Queries
 from onceward.runs.submit import Submission, submit
 from onceward.runs.thread import Archived, Change, Thread, checked_id
 from onceward.runs.views import EffectView, Run, RunSummary
 from onceward.settings import Settings
 from onceward.storage.ports import Backend, Wake
+from onceward.storage.signing import signing_key
 
 if TYPE_CHECKING:
+    from langchain_core.runnables import RunnableConfig
     from langgraph.store.base import BaseStore
     from langgraph.types import StateSnapshot
 
@@ -35,7 +37,12 @@ _SWEEP_GRACE_SECONDS = 30  # what is less overdue than this is most likely still
 
 
 class App:
-    """Safe for threads. With no graphs given, it reads langgraph.json."""
+    """Safe for threads. With no graphs given, it reads langgraph.json.
+
+    A method that changes a run records `by` (the system's user by default) and `why` in the same commit.
+    It acts on the run whose turn it is, or on the one that `run_id` names. Given the `frame` of a `Run`, it
+    is refused if the run has moved on since, so a second click cannot pass a second breakpoint.
+    """
 
     def __init__(
         self,
@@ -93,8 +100,7 @@ class App:
 
     def get(self, thread_id: str, run_id: str | None = None) -> Run:
         """The thread's latest run, or the one named."""
-        thread = self.thread(thread_id)
-        return self._view(thread, views.find(thread, run_id).number if run_id else thread.head.last)
+        return self.queries.run(thread_id, run_id)
 
     def wait(self, thread_id: str, timeout: float | None = None, *, run_id: str | None = None) -> Run:
         """Block until the run is no longer running. Raises `TimeoutError` if it still is."""
@@ -112,93 +118,95 @@ class App:
         status: str | None = None,
         graph: str | None = None,
         limit: int = 50,
-        after: RunSummary | None = None,
+        after: RunSummary | str | None = None,
     ) -> list[RunSummary]:
-        """Newest first. For the next page, pass the last one as `after`."""
-        return views.summaries(self.backend.store, status, graph, limit, after.position if after else None)
+        """Newest first. For the next page, pass the last one as `after`, or its `position`."""
+        position = after.position if isinstance(after, RunSummary) else after
+        return self.queries.runs(status, graph, limit, position)
 
     def effects(self, thread_id: str, run_id: str | None = None) -> list[EffectView]:
         """The effects of the run whose turn it is, or of the one named, in the order called."""
-        thread = self.thread(thread_id)
-        run = self._run(thread, run_id)
-        records = read_effects(self.backend.store, thread.part, run.number)
-        return [EffectView.of(record, lambda: self.prepare(run.graph)) for record in records]
+        return self.queries.effects(thread_id, run_id)
 
-    def resume(self, thread_id: str, answers: Mapping[str, Any] | None = None) -> Run:
-        """Answer interrupts by id, or with no answers go past a static breakpoint."""
-        if not isinstance(answers or {}, Mapping):
-            raise Refused("answers must map interrupt ids to values")
-        return self.steer(thread_id, None, lambda change, number: commands.resume(change, answers))
+    def resume(
+        self,
+        thread_id: str,
+        answers: Mapping[str, Any] | None = None,
+        *,
+        run_id: str | None = None,
+        frame: int | None = None,
+        **who: Unpack[Signature],
+    ) -> Run:
+        """Answer interrupts by id, or with no answers go past a breakpoint."""
+        command = partial(commands.resume, answers=answers)
+        return self._perform(thread_id, run_id, who, command, frame, **commands.shown_answers(answers))
 
-    def retry(self, thread_id: str) -> Run:
+    def retry(self, thread_id: str, run_id: str | None = None, **who: Unpack[Signature]) -> Run:
         """Give a dead run a new set of attempts. Its effects keep their keys and results."""
-        return self.steer(thread_id, None, lambda change, number: commands.retry(change))
+        return self._perform(thread_id, run_id, who, commands.retry)
 
-    def cancel(self, thread_id: str, run_id: str | None = None) -> Run:
-        """End the run whose turn it is, or the one named. Runs queued behind it go on."""
-        return self.steer(thread_id, run_id, commands.cancel)
+    def cancel(self, thread_id: str, run_id: str | None = None, **who: Unpack[Signature]) -> Run:
+        """End the run. Runs queued behind it go on."""
+        return self._perform(thread_id, run_id, who, commands.cancel)
 
     def settle(
         self,
         thread_id: str,
-        verdict: commands.Verdict,
+        verdict: Verdict,
         *,
         result: Any = None,
         effect_id: str | None = None,
         run_id: str | None = None,
+        **who: Unpack[Signature],
     ) -> Run:
         """Say what became of an effect, before a `retry` or a `roll_back`.
 
         "applied": it happened, with this `result`. "not_applied": it did not, so it may be sent.
         "keep": the recorded call stands for the node's new one, although the arguments changed.
         """
-        if verdict not in ("applied", "not_applied", "keep"):
-            raise Refused('the verdict must be "applied", "not_applied" or "keep"')
-        return self.steer(
-            thread_id,
-            run_id,
-            lambda change, number: commands.settle(change, number, effect_id, verdict, result),
-        )
+        command = partial(commands.settle, effect_id=effect_id, verdict=verdict, result=result)
+        return self._perform(thread_id, run_id, who, command)
 
-    def roll_back(self, thread_id: str, run_id: str | None = None) -> Run:
+    def roll_back(self, thread_id: str, run_id: str | None = None, **who: Unpack[Signature]) -> Run:
         """Have workers run the undos of the run's effects, last first. It then ends as cancelled."""
-        return self.steer(thread_id, run_id, commands.roll_back)
+        return self._perform(thread_id, run_id, who, commands.roll_back)
 
     def get_state(self, thread_id: str, checkpoint_id: str | None = None) -> "StateSnapshot":
-        from onceward.runs import editing
-        from onceward.stepping.history import state_snapshot
+        from onceward.runs import states
 
-        thread = self.thread(thread_id)
-        run = thread.head.run
-        prepared, snapshot = self.worker.prepared(run.graph), editing.snapshot_at(thread, checkpoint_id)
-        return state_snapshot(prepared, thread.id, snapshot, () if checkpoint_id else run.questions)
+        return states.state(self.thread(thread_id), self.worker.prepared, checkpoint_id)
 
-    def get_state_history(self, thread_id: str, limit: int | None = None) -> "list[StateSnapshot]":
-        """Newest first."""
-        from collections import deque
+    def get_state_history(
+        self,
+        thread_id: str,
+        limit: int | None = None,
+        *,
+        before: "str | RunnableConfig | StateSnapshot | None" = None,
+    ) -> "list[StateSnapshot]":
+        """Newest first. For the next page, pass the last one as `before`, or its config or checkpoint id."""
+        from onceward.runs import states
 
-        from onceward.runs import editing
-        from onceward.stepping.history import state_snapshot
-
-        thread = self.thread(thread_id)
-        prepared = self.worker.prepared(thread.head.run.graph)
-        return [
-            state_snapshot(prepared, thread.id, snapshot)
-            for snapshot in reversed(deque(editing.snapshots(thread), limit))
-        ]
+        return states.past(self.thread(thread_id), self.worker.prepared, limit, before)
 
     def update_state(
-        self, thread_id: str, values: Any, as_node: str | None = None, *, checkpoint_id: str | None = None
+        self,
+        thread_id: str,
+        values: Any,
+        as_node: str | None = None,
+        *,
+        checkpoint_id: str | None = None,
+        frame: int | None = None,
+        **who: Unpack[Signature],
     ) -> Run:
         """LangGraph's `update_state`, on a thread that is not running. With `checkpoint_id` it forks."""
         from onceward.runs import editing
 
         def update(change: Change, number: int) -> None:
-            editing.update_state(
-                change, self.worker.prepared(change.run.graph), values, as_node, checkpoint_id
-            )
+            commands.require_turn(change, number, "update")
+            prepared = self.worker.prepared(change.run.graph)
+            editing.update_state(change, prepared, values, as_node, checkpoint_id)
 
-        return self.steer(thread_id, None, update)
+        return self._perform(thread_id, None, who, update, frame)
 
     def step(self) -> bool:
         """Run one invocation, if one is due. Returns whether it ran one."""
@@ -260,15 +268,21 @@ class App:
 
     def thread(self, thread_id: str) -> Thread:
         """The thread's stored form, freshly read."""
-        thread = Thread(self.backend, checked_id(thread_id, "thread_id"))
-        thread.load()
-        if thread.head.archived:
-            raise Archived(thread.id)
-        return thread
+        return self.queries.thread(thread_id)
 
     def prepare(self, graph: str) -> object:
         """Import the graph, if it is known here, and with it the classes that its state may hold."""
         return graph in self.graphs and self.graphs[graph]
+
+    @cached_property
+    def queries(self) -> Queries:
+        """Further questions about runs, for consoles and the like."""
+        return Queries(self.backend, self.prepare)
+
+    @cached_property
+    def signing_key(self) -> bytes:
+        """A secret that all the processes on this store share."""
+        return signing_key(self.backend.store)
 
     @cached_property
     def dead_letters(self) -> "DeadLetters":
@@ -322,22 +336,18 @@ class App:
                 delete(self.backend, self._archive, thread_id, self._erase_dead_letters, only_if_begun=True)
         return add()
 
-    @staticmethod
-    def _run(thread: Thread, run_id: str | None) -> RunRecord:
-        return views.find(thread, run_id) if run_id else thread.head.run
-
-    def steer(self, thread_id: str, run_id: str | None, edit: Callable[[Change, int], None]) -> Run:
-        """Apply one of the edits in `runs.control` to a run, atomically, and wake the thread."""
-        thread = self.thread(thread_id)
-        number = self._run(thread, run_id).number  # fixed now, so a race cannot turn it on the next run
-
-        def guarded(change: Change) -> None:
-            if change.head.archived:
-                raise Archived(thread.id)
-            edit(change, number)
-
-        thread.change(guarded)
-        wakeups.announce(thread)
+    def _perform(
+        self,
+        thread_id: str,
+        run_id: str | None,
+        who: Signature,
+        command: RunCommand,
+        frame: int | None = None,
+        **facts: str,
+    ) -> Run:
+        actor, thread = Actor.of(**who), self.thread(thread_id)
+        number = views.find(thread, run_id).number  # fixed now, so a race cannot turn it on the next run
+        commands.perform(thread, number, actor, command, frame, **facts)
         return self._view(thread, number)
 
     def _view(self, thread: Thread, number: int) -> Run:

@@ -93,7 +93,7 @@ def test_a_worker_leaves_other_graphs_runs_alone(loose, project):
 
 
 def test_list_filters_and_pages(listed, monkeypatch):
-    monkeypatch.setattr("onceward.cli.runs._PAGE", 2)
+    monkeypatch.setattr("onceward.cli.paging._PAGE", 2)
     for name in "abcde":
         start("x", "submit", more=f"--thread-id {name}")
     onceward("cancel c")

@@ -18,8 +18,10 @@ from langgraph.types import interrupt
 import onceward
 from examples.orders.graph import graph as orders
 from onceward.alerts.messages import KINDS
-from onceward.console import activity, graph_layout, pages, runbooks, state_diff, timeline
+from onceward.console import activity, graph_layout, pages, runbooks, state_diff
 from onceward.dead_letters.topic import in_process
+from onceward.runs import history
+from onceward.runs.views import values_in
 from onceward.state.codec import encode
 from onceward.state.frames import frame_span
 from onceward.storage.ports import Backend, Delete, Unavailable
@@ -136,7 +138,7 @@ def test_a_long_history_is_paged_with_nothing_lost_or_shown_twice(monkeypatch):
 
 
 def test_a_large_state_makes_shorter_pages_and_is_whole_in_the_download(monkeypatch):
-    monkeypatch.setattr(timeline, "_BYTES_A_PAGE", 500_000)
+    monkeypatch.setattr(history, "_BYTES_A_PAGE", 500_000)
     app = looping(20, blob=100_000)
     visitor, rows = Visitor(app), counting(app, monkeypatch)
     page = visitor.get("/run", thread="t")
@@ -191,9 +193,9 @@ def test_a_list_reads_one_page_of_rows_however_many_are_stored(app, monkeypatch)
     assert len(rows) == 2 * (pages.ROWS + 1)
 
     monkeypatch.setattr(activity, "MOST", 120)
-    plot = activity.plot(app.backend.store, time.time())
+    plot = activity.plot(app.queries, time.time())
     assert plot.capped and sum((counts for _, counts in plot.bars), Counter()) == {"other": 120}
-    assert not activity.plot(app.backend.store, time.time() + 86400).totals
+    assert not activity.plot(app.queries, time.time() + 86400).totals
 
 
 def test_bad_addresses_say_what_is_wrong(app, monkeypatch):
@@ -236,11 +238,11 @@ def test_alerts_find_a_runbook_for_each_kind(app):
     ],
 )
 def test_a_change_is_shown_where_it_is(before, after, shown):
-    images = [
-        {"v:x": encode(value, name="x"), "v:branch:to:n": bytes([place])}
-        for place, value in enumerate((before, after))
+    states = [
+        values_in({"v:x": encode(value, name="x"), "v:branch:to:n": bytes([number])})
+        for number, value in enumerate((before, after))
     ]
-    assert state_diff.between(*images, largest=1000, most=9, length=99) == shown
+    assert state_diff.between(*states, largest=1000, most=9, length=99) == shown
 
 
 @settings(max_examples=100)

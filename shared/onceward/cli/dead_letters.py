@@ -1,14 +1,21 @@
 """`dead-letters`: see what needs a person, and put it right."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import count
 from typing import IO, TYPE_CHECKING, Any
 
 import click
 
-from onceward.cli import output
-from onceward.cli.options import graph_option, json_object, open_app, parse_json, threads_option
+from onceward.cli import output, paging
+from onceward.cli.options import (
+    actor_options,
+    graph_option,
+    json_object,
+    open_app,
+    parse_json,
+    threads_option,
+)
 from onceward.cli.work import embedded, finish, require_graph
 from onceward.errors import Refused
 
@@ -17,23 +24,11 @@ if TYPE_CHECKING:
     from onceward.dead_letters.views import DeadLetter, IncidentResult
     from onceward.runs.views import Run
 
-_PAGE = 500
 _FAILURES_SHOWN = 10
-
-_limit = click.option(
-    "--limit", type=click.IntRange(0), default=50, show_default=True, help="0 lists them all."
-)
 
 
 def _operation(command: Callable[..., None]) -> Callable[..., None]:
-    for option in (
-        output.json_option,
-        graph_option,
-        click.option("--by", help="Who you are, for the audit trail.  [default: your user name]"),
-        click.option("--why", default="", help="Your reason, for the audit trail."),
-    ):
-        command = option(command)
-    return command
+    return actor_options(graph_option(output.json_option(command)))
 
 
 def _working(command: Callable[..., None]) -> Callable[..., None]:
@@ -41,23 +36,10 @@ def _working(command: Callable[..., None]) -> Callable[..., None]:
     return no_wait(threads_option(command))
 
 
-def _is_incident(name: str) -> bool:
-    return "-" not in name  # every dead letter's id has one
+def _is_incident(app: "App", name: str) -> bool:
+    from onceward.dead_letters.views import IncidentView
 
-
-def _pages(fetch: Callable[[int, Any], list[Any]], limit: int = 0) -> Iterator[Any]:
-    after, listed = None, 0
-    while page := fetch(min(_PAGE, limit + 1 - listed) if limit else _PAGE, after):
-        for after in page:
-            if limit and listed == limit:
-                output.note(f"There are more than {limit:,}: raise --limit, or pass 0 for all.")
-                return
-            listed += 1
-            yield after
-
-
-def _record(view: Any, *without: str) -> dict[str, Any]:
-    return output.fields(view, "position", *without)
+    return isinstance(app.dead_letters.find(name), IncidentView)
 
 
 @click.group("dead-letters")
@@ -71,7 +53,7 @@ def dead_letters() -> None:
 @dead_letters.command("list")
 @click.option("--incident", metavar="ID", help="Only this incident's.")
 @click.option("--closed", is_flag=True, help="Those that were dealt with.")
-@_limit
+@paging.limit_option
 @output.json_option
 def list_letters(incident: str | None, closed: bool, limit: int, as_json: bool) -> None:
     """List dead letters, newest first."""
@@ -79,7 +61,7 @@ def list_letters(incident: str | None, closed: bool, limit: int, as_json: bool) 
     if incident is not None:
         desk.incident(incident)
     output.table(
-        map(_record, _pages(lambda most, after: desk.list(status, incident, most, after), limit)),
+        paging.records(lambda most, after: desk.list(status, incident, most, after), limit),
         [
             "id",
             "incident",
@@ -94,13 +76,13 @@ def list_letters(incident: str | None, closed: bool, limit: int, as_json: bool) 
 
 @dead_letters.command()
 @click.option("--resolved", is_flag=True, help="Those that are over.")
-@_limit
+@paging.limit_option
 @output.json_option
 def incidents(resolved: bool, limit: int, as_json: bool) -> None:
     """List incidents: dead letters, grouped by cause."""
     desk, status = open_app().dead_letters, "resolved" if resolved else "open"
     output.table(
-        map(_record, _pages(lambda most, after: desk.incidents(status, most, after), limit)),
+        paging.records(lambda most, after: desk.incidents(status, most, after), limit),
         ["id", "status", "level", "open", "opened_at", "graph", "kind", "cause"],
         as_json=as_json,
         empty=f"No {status} incidents.",
@@ -113,19 +95,19 @@ def incidents(resolved: bool, limit: int, as_json: bool) -> None:
 @output.json_option
 def show(name: str, raw: bool, as_json: bool) -> None:
     """Show what broke, what has already happened, and who was told."""
-    desk = open_app().dead_letters
-    sent = ["channel", "sent", "pending", "attempts", "error"]
-    if _is_incident(name) and not raw:
+    app = open_app()
+    desk, sent = app.dead_letters, ["channel", "sent", "pending", "attempts", "error"]
+    if _is_incident(app, name) and not raw:
         from onceward.console import runbooks
 
         incident = desk.incident(name)
         more = (
             f"What to do. Each command starts with `onceward dead-letters`.\n\n{runbooks.text(incident.kind)}"
         )
-        record = _record(incident)
-        tables = {"deliveries": ([_record(each) for each in incident.deliveries], sent)}
+        record = output.fields(incident)
+        tables = {"deliveries": ([output.fields(each) for each in incident.deliveries], sent)}
         tables["latest"] = (
-            [_record(each) for each in desk.list("open", name, 5)],
+            [output.fields(each) for each in desk.list("open", name, 5)],
             ["id", "thread_id", "error"],
         )
     else:
@@ -136,15 +118,20 @@ def show(name: str, raw: bool, as_json: bool) -> None:
             click.echo(letter.message, nl=False)
             return
         more = letter.document["failure_history"][-1]["traceback"]
-        record = _record(letter, "message", "document")
+        record = output.fields(letter, "message", "document")
         record |= {"document": letter.document} if as_json else {"task": letter.document["original_task"]}
         seen = {each["id"]: each["arguments"] for each in letter.document["effects"]}
-        effects = [{"effect": it.name, "arguments": seen.get(it.id), **_record(it)} for it in letter.effects]
+        effects = [
+            {"effect": it.name, "arguments": seen.get(it.id), **output.fields(it)} for it in letter.effects
+        ]
         effects = effects or [{"effect": it["name"], **it} for it in letter.document["effects"]]  # archived
         tables = {
             "effects": (effects, ["effect", "state", "sends", "id", "key", "arguments"]),
-            "actions": ([_record(each) for each in letter.actions], ["action", "at", "by", "why", "detail"]),
-            "deliveries": ([_record(each) for each in letter.deliveries], sent),
+            "actions": (
+                [output.fields(each) for each in letter.actions],
+                ["action", "at", "by", "why", "detail"],
+            ),
+            "deliveries": ([output.fields(each) for each in letter.deliveries], sent),
         }
     if as_json:
         output.emit(record | {title: rows for title, (rows, _) in tables.items()})
@@ -183,7 +170,7 @@ def retry(
     """Retry a dead letter, or all of an incident's. Effects keep their keys, so none is repeated."""
     app = _open(specs, name, no_wait)
     desk = app.dead_letters
-    if not _is_incident(name):
+    if not _is_incident(app, name):
         if rate is not None:
             raise Refused("--rate is for an incident")
         corrected = message.read() if message else None
@@ -235,7 +222,7 @@ def settle(
     value = None if result is None else parse_json(result, "--result")
     letter = open_app(specs).dead_letters.settle(name, verdict.replace("-", "_"), result=value, **rest)
     output.details(
-        _record(letter) if as_json else {"id": letter.id, "status": letter.status}, as_json=as_json
+        output.fields(letter) if as_json else {"id": letter.id, "status": letter.status}, as_json=as_json
     )
     if letter.status == "open":
         output.note(f"Settled. Now `onceward dead-letters retry {name}`, or roll it back.")
@@ -260,7 +247,7 @@ def roll_back(
 def dismiss(name: str, yes: bool, specs: tuple[str, ...], as_json: bool, **who: Any) -> None:
     """Give up on a dead letter, or all of an incident's. Its run is cancelled, and its effects stay."""
     app = _open(specs, name, no_wait=True)
-    if not _is_incident(name):
+    if not _is_incident(app, name):
         _conclude(app, app.dead_letters.dismiss(name, **who), True, 0, as_json)
         return
     total = app.dead_letters.incident(name).open
@@ -276,7 +263,7 @@ def _open(specs: tuple[str, ...], name: str, no_wait: bool) -> "App":
     output.divert_prints()
     app = open_app(specs)
     if embedded(app) and not no_wait:
-        graph = (app.dead_letters.incident(name) if _is_incident(name) else app.dead_letters.show(name)).graph
+        graph = app.dead_letters.find(name).graph
         if graph:
             require_graph(app, graph)
     return app
@@ -288,7 +275,9 @@ def _run_of(letter: "DeadLetter") -> list[tuple[str, str]]:
 
 def _conclude(app: "App", letter: "DeadLetter", no_wait: bool, threads: int, as_json: bool) -> None:
     record = (
-        _record(letter) if as_json else {"id": letter.id, "how": letter.how, "thread_id": letter.thread_id}
+        output.fields(letter)
+        if as_json
+        else {"id": letter.id, "how": letter.how, "thread_id": letter.thread_id}
     )
     if no_wait or not _run_of(letter):
         output.details(record, as_json=as_json)
@@ -303,7 +292,7 @@ def _conclude(app: "App", letter: "DeadLetter", no_wait: bool, threads: int, as_
 
 def _report(outcome: "IncidentResult", verb: str, as_json: bool) -> None:
     brief = {verb: outcome.done, "refused": len(outcome.refused) or None, "last_due": outcome.last_due}
-    output.details(_record(outcome) if as_json else brief, as_json=as_json)
+    output.details(output.fields(outcome) if as_json else brief, as_json=as_json)
     for name, why in list(outcome.refused.items())[:_FAILURES_SHOWN]:
         output.note(f"{name}: {why}")
 

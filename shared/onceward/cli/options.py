@@ -1,6 +1,6 @@
 """Options that several commands share, and the app that they open."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -27,6 +27,12 @@ metrics_option = click.option(
 threads_option = click.option(
     "--threads", type=click.IntRange(1, 256), default=4, show_default=True, help="Steps to run at once."
 )
+
+
+def actor_options(command: Callable[..., None]) -> Callable[..., None]:
+    by = click.option("--by", help="Who you are, for the audit trail.  [default: your user name]")
+    why = click.option("--why", default="", help="Your reason, for the audit trail.")
+    return by(why(command))
 
 
 def open_app(specs: Sequence[str] = ()) -> "App":

@@ -35,9 +35,9 @@ def plain(value: Any) -> Any:
 
 
 def fields(view: Any, *without: str) -> dict[str, Any]:
-    """A dataclass's public fields."""
-    names = (field.name for field in dataclasses.fields(view))
-    return {name: getattr(view, name) for name in names if name[0] != "_" and name not in without}
+    """The fields that a dataclass shows in its `repr`."""
+    names = (field.name for field in dataclasses.fields(view) if field.repr)
+    return {name: getattr(view, name) for name in names if name not in without}
 
 
 def divert_prints() -> None:

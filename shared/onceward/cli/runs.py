@@ -1,15 +1,15 @@
-"""`show`, `list`, `resume`, `retry` and `cancel`."""
+"""`show`, `list`, `resume`, `retry`, `update` and `cancel`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from onceward.cli import output
-from onceward.cli.options import graph_option, json_object, open_app, threads_option
+from onceward.cli import output, paging
+from onceward.cli.options import actor_options, graph_option, json_object, open_app, threads_option
 from onceward.cli.work import embedded, finish, require_graph, unknown
-from onceward.errors import OncewardError, Refused
+from onceward.errors import NotFound, OncewardError, Refused
 from onceward.util.typed_json import strict_json
 
 if TYPE_CHECKING:
@@ -17,7 +17,6 @@ if TYPE_CHECKING:
     from onceward.runs.views import Run
 
 _STATUSES = ("running", "waiting", "done", "dead", "cancelled")
-_PAGE = 500
 
 _no_wait = click.option("--no-wait", is_flag=True, help="Leave the run to the workers, and exit.")
 
@@ -26,16 +25,32 @@ def record(app: "App", run: "Run") -> dict[str, Any]:
     try:
         state = {"values": run.values, "interrupts": [{"id": q.id, "value": q.value} for q in run.interrupts]}
     except OncewardError as error:
+        state = _readable_part(app, run)
         if run.graph in app.graphs:
-            raise
-        output.note(f"The state cannot be shown ({error}), as {unknown(run.graph)}")
-        state = {"values": None, "interrupts": []}
+            output.note(f"Some of the state cannot be shown: {error}")
+        else:
+            output.note(f"The state cannot be shown ({error}), as {unknown(run.graph)}")
+            state["values"] = None
     return {
         "thread_id": run.thread_id,
         "status": run.status,
         **state,
-        **output.fields(run, "position", "number"),
+        **output.fields(run),
     }
+
+
+def _readable_part(app: "App", run: "Run") -> dict[str, Any]:
+    """A deploy may have changed a class, so that one stored value is refused. The others are still shown."""
+    detail = app.queries.detail(run.thread_id, run.run_id)
+    try:
+        values = {name: value.read_or_explain() for name, value in detail.state.items()}
+    except NotFound:  # it is archived
+        values = None
+    interrupts = []
+    for each in detail.pending:
+        payload = each.payload.read_or_explain()
+        interrupts.append({"id": each.id, "value": payload if isinstance(payload, str) else payload[0]})
+    return {"values": values, "interrupts": interrupts}
 
 
 @click.command()
@@ -44,14 +59,16 @@ def record(app: "App", run: "Run") -> dict[str, Any]:
 @graph_option
 @output.json_option
 def show(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool) -> None:
-    """Show THREAD's latest run, with its state, its open questions and its effects."""
+    """Show THREAD's latest run, with its state, its open questions, its effects and who acted on it."""
     output.divert_prints()
     app = open_app(specs)
     run = app.get(thread, run_id)
-    effects = [output.fields(effect) for effect in app.effects(thread, run.run_id)]
+    detail = app.queries.detail(thread, run.run_id)
+    effects = [output.fields(effect) for effect in detail.effects]
+    actions = [action._asdict() for action in detail.actions()]
     fields = record(app, run)
     if as_json:
-        output.emit(fields | {"effects": effects})
+        output.emit(fields | {"effects": effects, "actions": actions})
         return
     values, questions = output.plain(fields.pop("values")), fields.pop("interrupts")
     output.details(fields, as_json=False)
@@ -71,32 +88,23 @@ def show(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool)
             ["effect", "state", "sends", "id", "reason"],
             as_json=False,
         )
+    if actions:
+        output.say("")
+        output.table(actions, ["action", "at", "by", "why"], as_json=False)
 
 
 @click.command("list")
 @click.option("--status", type=click.Choice(_STATUSES))
 @click.option("--graph", metavar="NAME", help="Only this graph's runs.")
-@click.option("--limit", type=click.IntRange(0), default=50, show_default=True, help="0 lists them all.")
+@paging.limit_option
 @output.json_option
 def list_runs(status: Any, graph: str | None, limit: int, as_json: bool) -> None:
     """List runs, newest first."""
     app = open_app()
     if graph and ".py:" in graph and graph not in app.graphs and Path(graph.rpartition(":")[0]).is_file():
         graph = app.graphs.add(graph)
-
-    def summaries() -> Iterator[dict[str, Any]]:
-        after, listed = None, 0
-        while page := app.runs(status, graph, min(_PAGE, limit + 1 - listed) if limit else _PAGE, after):
-            for summary in page:
-                if limit and listed == limit:
-                    output.note(f"There are more than {limit:,}: raise --limit, or pass 0 for all.")
-                    return
-                listed += 1
-                yield output.fields(summary, "position", "number")
-            after = page[-1]
-
     output.table(
-        summaries(),
+        paging.records(lambda most, after: app.runs(status, graph, most, after), limit),
         ["thread_id", "graph", "status", "steps", "updated_at"],
         as_json=as_json,
         empty="No runs.",
@@ -111,6 +119,7 @@ def list_runs(status: Any, graph: str | None, limit: int, as_json: bool) -> None
 @click.option("--answers", metavar="JSON", callback=json_object, help="An object of answers by question id.")
 @_no_wait
 @threads_option
+@actor_options
 @graph_option
 @output.json_option
 def resume(thread: str, pairs: tuple[str, ...], answers: dict[str, Any] | None, **options: Any) -> None:
@@ -126,7 +135,7 @@ def resume(thread: str, pairs: tuple[str, ...], answers: dict[str, Any] | None, 
         if question in answers:
             raise Refused(f"question {question} is answered twice")
         answers[question] = _answer(text)
-    _continue(thread, lambda app: app.resume(thread, answers or None), **options)
+    _continue(thread, lambda app, **how: app.resume(thread, answers or None, **how), **options)
 
 
 def _answer(text: str) -> Any:
@@ -145,26 +154,29 @@ def _answer(text: str) -> Any:
 @click.argument("thread")
 @_no_wait
 @threads_option
+@actor_options
 @graph_option
 @output.json_option
 def retry(thread: str, **options: Any) -> None:
     """Continue THREAD's dead run from its last step, and work until it rests. Effects keep their keys."""
-    _continue(thread, lambda app: app.retry(thread), **options)
+    _continue(thread, lambda app, **how: app.retry(thread, **how), **options)
 
 
 def _continue(
     thread: str,
-    act: Callable[["App"], "Run"],
+    act: Callable[..., "Run"],
     no_wait: bool,
     threads: int,
     specs: tuple[str, ...],
     as_json: bool,
+    **who: Any,
 ) -> None:
     output.divert_prints()
     app = open_app(specs)
+    current = app.queries.detail(thread)
     if embedded(app) and not no_wait:
-        require_graph(app, app.thread(thread).head.run.graph)
-    run = act(app)
+        require_graph(app, current.graph)
+    run = act(app, run_id=current.run_id, **who)  # the turn may have passed during the import
     if no_wait:
         output.emit(record(app, run))
     else:
@@ -173,14 +185,35 @@ def _continue(
 
 @click.command()
 @click.argument("thread")
-@click.option("--run", "run_id", metavar="RUN_ID", help="A run that is queued on the thread.")
+@click.option("--values", metavar="JSON", required=True, callback=json_object, help="The keys to update.")
+@click.option("--as-node", metavar="NODE", help="The node that the update counts as coming from.")
+@actor_options
 @graph_option
 @output.json_option
-def cancel(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool) -> None:
+def update(thread: str, specs: tuple[str, ...], as_json: bool, **options: Any) -> None:
+    """Update THREAD's state, as LangGraph's update_state does. Its run must not be running.
+
+    A stored value that its class now refuses is replaced whole. The others pass through their reducers.
+    """
+    output.divert_prints()
+    app = open_app(specs)
+    require_graph(app, app.queries.detail(thread).graph)
+    _report(app, app.update_state(thread, **options), as_json)
+
+
+@click.command()
+@click.argument("thread")
+@click.option("--run", "run_id", metavar="RUN_ID", help="A run that is queued on the thread.")
+@actor_options
+@graph_option
+@output.json_option
+def cancel(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool, **who: Any) -> None:
     """Cancel THREAD's unfinished run. Effects that were applied stay applied."""
     output.divert_prints()
     app = open_app(specs)
-    run = app.cancel(thread, run_id)
-    output.details(
-        record(app, run) if as_json else {"thread_id": thread, "status": run.status}, as_json=as_json
-    )
+    _report(app, app.cancel(thread, run_id, **who), as_json)
+
+
+def _report(app: "App", run: "Run", as_json: bool) -> None:
+    brief = {"thread_id": run.thread_id, "status": run.status}
+    output.details(record(app, run) if as_json else brief, as_json=as_json)

@@ -110,7 +110,7 @@ def finish(app: "App", runs: Iterable[tuple[str, str]], threads: int, each: Call
                 if ended.done():
                     ended.result()
                 if run.behind and embedded(app):
-                    require_graph(app, app.thread(thread_id).head.run.graph)
+                    require_graph(app, app.queries.detail(thread_id).graph)
                 app.backend.clock.sleep(pause)
                 pause = min(pause * 1.5, _LOOK_SECONDS)
             dead += run.status == "dead"

@@ -18,17 +18,14 @@ from flask import (
 )
 from flask.typing import ResponseReturnValue
 
-from onceward.console.formatting import json_text, moment
+from onceward.console.formatting import moment
 from onceward.console.pages import app, whole_number
-from onceward.console.timeline import SIGNED
-from onceward.dead_letters.records import harmless
 from onceward.dead_letters.views import DeadLetter, IncidentResult
-from onceward.effects.journal import note_row
 from onceward.errors import OncewardError, Refused
 from onceward.heal import admin
-from onceward.runs import commands
-from onceward.runs.thread import Change
-from onceward.storage.ports import Put, Unavailable
+from onceward.runs.commands import Verdict
+from onceward.runs.views import Run
+from onceward.storage.ports import Unavailable
 from onceward.util.typed_json import strict_json
 
 _PROGRESS_SECONDS = 0.5
@@ -38,7 +35,7 @@ _log = logging.getLogger("onceward")
 
 
 def _signature() -> dict[str, Any]:
-    return {"by": g.who, "why": harmless(request.form.get("why", "").strip(), 2000)}
+    return {"by": g.who, "why": request.form.get("why", "").strip()}
 
 
 def _text() -> str:
@@ -64,16 +61,9 @@ def _go(page: str, did: str, **values: Any) -> ResponseReturnValue:
     return redirect(url_for(f"pages.{page}", did=did, **values), 303)
 
 
-def _steer(did: str, edit: Callable[[Change, int], None], **facts: str) -> ResponseReturnValue:
-    """Change the run that the form was made for, and in the same commit note who did."""
-    signature = _signature() | facts
-
-    def signed(change: Change, number: int) -> None:
-        edit(change, number)
-        if change.mutations:  # a repeat has none
-            change.mutations.append(Put(note_row(change.part, number, change.now, SIGNED, **signature)))
-
-    run = app().steer(request.args.get("thread", ""), request.args["id"], signed)
+def _command(did: str, command: Callable[..., Run], **options: Any) -> ResponseReturnValue:
+    """It acts on the run that the form was made for, and on no later one."""
+    run = command(request.args.get("thread", ""), run_id=request.args["id"], **options, **_signature())
     if request.args.get("back") == "approvals":
         return _go("approvals", did, thread=run.thread_id)
     return _go("run", did, thread=run.thread_id, n=run.number)
@@ -90,28 +80,17 @@ def answer() -> ResponseReturnValue:
         raise Refused('the answer is empty: to send no text on purpose, send "" as JSON')
     else:
         value = _text() if form["as"] == "text" else _json(_text(), "the answer")
-    answers = {request.args["question"]: value}
-    return _steer(
-        "answered", lambda change, number: commands.resume(change, answers), answer=json_text(value, 200)
-    )
+    return _command("answered", app().resume, answers={request.args["question"]: value})
 
 
 @routes.post("/run/continue")
 def go_on() -> ResponseReturnValue:
-    frame = whole_number("frame")
-
-    def edit(change: Change, number: int) -> None:
-        # A breakpoint has no id, so a second click would otherwise pass the next one too.
-        if change.run.number != number or change.head.frames[1] != frame:
-            raise Refused("the run has moved on since this page was shown")
-        commands.resume(change, None)
-
-    return _steer("continued", edit)
+    return _command("continued", app().resume, frame=whole_number("frame") or 0)
 
 
 @routes.post("/run/cancel")
 def cancel() -> ResponseReturnValue:
-    return _steer("cancelled", commands.cancel)
+    return _command("cancelled", app().cancel)
 
 
 def _done(did: str, letter: DeadLetter) -> ResponseReturnValue:
@@ -133,7 +112,7 @@ def retry(letter_id: str) -> ResponseReturnValue:
 
 @routes.post("/dead-letters/<letter_id>/settle")
 def settle(letter_id: str) -> ResponseReturnValue:
-    verdict = cast(commands.Verdict, request.form.get("verdict"))
+    verdict = cast(Verdict, request.form.get("verdict"))
     result = _json(_text(), "the result") if verdict == "applied" else None
     effect_id = request.args.get("effect")
     letter = app().dead_letters.settle(letter_id, verdict, result=result, effect_id=effect_id, **_signature())

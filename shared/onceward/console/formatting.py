@@ -13,8 +13,8 @@ from markupsafe import Markup
 from onceward.dead_letters.records import harmless, one_line
 from onceward.effects.results import library_of
 from onceward.errors import OncewardError
+from onceward.runs.timeline import StepView
 from onceward.state.codec import to_json
-from onceward.state.snapshot import Header
 from onceward.storage.ports import Clock
 
 LONGEST = 40_000  # characters in any one place on a page
@@ -62,7 +62,7 @@ def size(count: int) -> str:
     return f"{count / 1e6:.1f} MB" if count >= 1e6 else f"{count / 1e3:.0f} kB"
 
 
-def span(seconds: float) -> str:
+def duration(seconds: float) -> str:
     for unit, length, from_ in (("d", 86400, 2), ("h", 3600, 2), ("min", 60, 2)):
         if seconds >= length * from_:
             return f"{seconds // length:.0f} {unit}"
@@ -73,9 +73,9 @@ def moment(at: datetime | float) -> datetime:
     return at if isinstance(at, datetime) else datetime.fromtimestamp(at, UTC)
 
 
-def _maker(header: Header) -> str:
-    nodes = one_line(", ".join(node for node in header.ran if node != "__start__"), 120)
-    return f"update as {nodes}".removesuffix(" as ") if header.source == "update" else nodes or "input"
+def _maker(step: StepView) -> str:
+    nodes = one_line(", ".join(node for node in step.nodes if node != "__start__"), 120)
+    return f"update as {nodes}".removesuffix(" as ") if step.source == "update" else nodes or "input"
 
 
 def _finalize(value: Any) -> Any:
@@ -87,7 +87,7 @@ def install(site: Flask, clock: Clock) -> None:
     def when(at: datetime | float) -> Markup:
         then = moment(at)
         ago = clock.now() - then.timestamp()
-        text = f"{span(max(ago, 0))} ago" if ago > -1 else f"in {span(-ago)}"
+        text = f"{duration(max(ago, 0))} ago" if ago > -1 else f"in {duration(-ago)}"
         return Markup('<time title="{:%Y-%m-%d %H:%M:%S} UTC">{}</time>').format(then, text)
 
     site.jinja_options = {
@@ -103,7 +103,7 @@ def install(site: Flask, clock: Clock) -> None:
         when=when,
         utc=lambda at, form="%Y-%m-%d %H:%M:%S UTC": moment(at).strftime(form),
         number="{:,}".format,
-        span=span,
+        duration=duration,
         maker=_maker,
         read=lambda holder, name: attempt(lambda: getattr(holder, name)),
         words=lambda name: name.replace("_", " "),

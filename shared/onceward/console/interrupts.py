@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 
 from onceward.console.formatting import Unread, attempt, json_text
 from onceward.dead_letters.records import harmless
-from onceward.state.codec import decode
-from onceward.stepping.contract import PendingInterrupt
+from onceward.runs.details import InterruptView
 
 _SHOWN = 20_000
 _BUTTONS = 12
@@ -31,8 +30,8 @@ class ShownInterrupt(NamedTuple):
     default: Any
 
 
-def asked(question: PendingInterrupt) -> ShownInterrupt:
-    payload = attempt(lambda: decode(question.payload, name="the interrupt's value"))
+def asked(question: InterruptView) -> ShownInterrupt:
+    payload = attempt(question.payload.read)
     value, schema = (payload, None) if isinstance(payload, Unread) else payload
     title, shown, answers = "A question", value, _by_schema(schema)
     with suppress(KeyError, TypeError, AttributeError):  # it only resembles a known shape
@@ -40,7 +39,7 @@ def asked(question: PendingInterrupt) -> ShownInterrupt:
     body = "" if shown is None else json_text(shown, _SHOWN, 2)
     whole = not isinstance(value, Unread) and len(harmless(title + body, 2 * _SHOWN)) <= _SHOWN
     choices = [AnswerButton(label, json.dumps(answer)) for label, answer in answers] if whole else []
-    default = attempt(lambda: decode(question.default, name="the default")) if question.default else None
+    default = attempt(question.default.read) if question.default else None
     return ShownInterrupt(question.id, title, body, whole, schema, choices, question.deadline, default)
 
 

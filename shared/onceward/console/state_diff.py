@@ -1,16 +1,13 @@
 """A run's state as people read it, and what a step changed in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
 from typing import Any, NamedTuple
 
 from onceward.console.formatting import Unread, attempt, json_text, size
-from onceward.state.codec import decode
-from onceward.state.frames import Snapshot
-from onceward.state.snapshot import SHOWN, UNTRACKED, VALUE
+from onceward.runs.views import StoredValue
 
-_PLUMBING = ("branch:", "join:", "__pregel", "__start__")
 _ABSENT = object()
 _DEEPEST = 8
 
@@ -21,31 +18,19 @@ class Difference(NamedTuple):
     after: str | None
 
 
-def channels(snapshot: Snapshot) -> dict[str, bytes]:
-    """The encoded values of the state, without those that LangGraph routes by."""
-    found = {
-        name.removeprefix(prefix): data
-        for prefix in (UNTRACKED, VALUE, SHOWN)
-        for name, data in snapshot.items()
-        if name.startswith(prefix)
-    }
-    return {name: data for name, data in found.items() if data and not name.startswith(_PLUMBING)}
+def read(value: StoredValue, largest: float) -> Any:
+    return Unread(size(value.size)) if value.size > largest else attempt(value.read)
 
 
-def read(data: bytes, name: str, largest: float) -> Any:
-    return Unread(size(len(data))) if len(data) > largest else attempt(lambda: decode(data, name=name))
-
-
-def between(before: Snapshot, after: Snapshot, *, largest: float, most: int, length: int) -> list[Difference]:
+def between(
+    old: Mapping[str, StoredValue], new: Mapping[str, StoredValue], *, largest: float, most: int, length: int
+) -> list[Difference]:
     """Up to `most`, each side cut to `length`. A value above `largest` bytes is shown by its size."""
 
     def found() -> Iterator[tuple[str, Any, Any]]:
-        old, new = channels(before), channels(after)
         for name in {**new, **old}:
             if old.get(name) != new.get(name):
-                was, now = (
-                    read(each[name], name, largest) if name in each else _ABSENT for each in (old, new)
-                )
+                was, now = (read(each[name], largest) if name in each else _ABSENT for each in (old, new))
                 within = list(islice(_walk(name, was, now, 0), most))
                 yield from within or [(name, was, now)]  # 1 became 1.0, or neither side was read
 

@@ -1,10 +1,7 @@
 """Puts the console together, behind the guards that every request passes."""
 
 import hmac
-import secrets
 from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
 
 from flask import Flask, Request, Response, abort, g, render_template, request
 from werkzeug.exceptions import HTTPException
@@ -13,8 +10,7 @@ from werkzeug.routing import PathConverter
 from onceward.app import App
 from onceward.console import actions, formatting, pages
 from onceward.errors import NotFound, OncewardError, Refused
-from onceward.storage.envelope import pack, unpack
-from onceward.storage.ports import Conflict, Insert, KeyRange, Row, Store, Unavailable, new_version
+from onceward.storage.ports import Unavailable
 
 MAX_FORM_BYTES = 4 * 2**20
 
@@ -25,22 +21,11 @@ _HEADERS = {
     "Referrer-Policy": "same-origin",
     "Cross-Origin-Resource-Policy": "same-origin",
 }
-_SECRET = KeyRange("console", "csrf")
 
 
 class _Rest(PathConverter):
     regex = ".+"  # a thread's id may start with a slash
     part_isolating = False
-
-
-def _secret(store: Store) -> bytes:
-    """Kept in the store, so that a form from one instance is good at another, and after a restart."""
-    while not (rows := store.read([_SECRET])):
-        with suppress(Conflict):
-            store.commit(
-                [Insert(Row(_SECRET.part, _SECRET.start, pack(secrets.token_bytes()), new_version()))]
-            )
-    return unpack(rows[0].value, bytes)
 
 
 def _problem(error: Exception) -> tuple[str, int]:
@@ -65,14 +50,13 @@ def create(app: App, identify: Callable[[Request], str]) -> Flask:
     site.url_map.converters["rest"] = _Rest
     site.url_map.merge_slashes = False
     formatting.install(site, app.backend.clock)
-    secret = cache(lambda: _secret(app.backend.store))
 
     @site.before_request
     def guard() -> None:
         g.who, g.app = identify(request), app
         if request.endpoint == "static":  # the page that says that the store is down needs its style
             return
-        g.csrf = hmac.new(secret(), g.who.encode(), "sha256").hexdigest()
+        g.csrf = hmac.new(app.signing_key, g.who.encode(), "sha256").hexdigest()
         if request.method not in ("GET", "HEAD"):
             elsewhere = request.headers.get("Sec-Fetch-Site", "same-origin") != "same-origin"
             if elsewhere or not hmac.compare_digest(request.form.get("csrf", "").encode(), g.csrf.encode()):

@@ -2,25 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from onceward import telemetry
 from onceward.alerts import delivery, messages, routing, sinks
 from onceward.dead_letters import incidents, records, views
+from onceward.dead_letters.host import Host
 from onceward.dead_letters.records import Incident, Letter, incident_lane, incident_part, letter_part
 from onceward.dead_letters.topic import DIGEST, TICK, TYPE, LocalTopic
 from onceward.dead_letters.views import DeadLetter, DeadLetterDetail, IncidentView
 from onceward.effects.model import read_effects
 from onceward.errors import NotFound, Refused
 from onceward.runs.model import rank, thread_part
-from onceward.runs.views import EffectView
+from onceward.runs.paging import entry_at, token_of
+from onceward.runs.views import EffectView, if_it_loads
 from onceward.runs.wakeups import entries
 from onceward.settings.dead_letters import CHANNELS
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import Check, Conflict, Delete, IndexEntry, KeyRange, Mutation, Row
-
-if TYPE_CHECKING:
-    from onceward.app import App
+from onceward.util.text import one_line
 
 _PRUNED_AT_ONCE = 500
 _OWED = [delivery.lane(name) for name in (*CHANNELS, routing.LOG, sinks.FIRESTORE, sinks.AUDIT)]
@@ -37,13 +37,21 @@ def _letter_lane(status: str, incident: str | None) -> str:
     return lane if incident is None else incident_lane(lane, records.checked(incident, "incident"))
 
 
+def _start(after: DeadLetter | IncidentView | str | None) -> IndexEntry | None:
+    return None if not after else entry_at(after if isinstance(after, str) else after.position)
+
+
 class Catalogue:
-    def __init__(self, app: "App") -> None:
-        self.app, self.backend, self.store = app, app.backend, app.backend.store
-        self.settings = app.settings.dead_letters
+    def __init__(self, host: Host) -> None:
+        self.host, self.backend, self.store = host, host.backend, host.backend.store
+        self.settings = host.settings.dead_letters
 
     def count(self, status: str = "open", incident: str | None = None) -> int:
         return self.store.count([_letter_lane(status, incident)], limit=records.MOST)
+
+    def count_incidents(self, limit: int = records.MOST) -> int:
+        """Those that are open or recovering."""
+        return self.store.count([records.ACTIVE], limit=limit)
 
     def show(self, letter_id: str) -> DeadLetterDetail:
         letter, _ = records.load_letter(self.store, letter_id)
@@ -53,32 +61,39 @@ class Catalogue:
             raise NotFound(f"no dead letter {letter_id!r}")
         actions = [unpack(values[key], records.Action) for key in values if key.startswith(records.ACTIONS)]
         actions.sort(key=lambda it: (it.id != "opened", it.at, it.id == "closed"))
-        effects = []
+        effects, graph = [], if_it_loads(self.host.prepare, letter.graph)
         if letter.thread_id and letter.run_id:
             effects = read_effects(self.store, thread_part(letter.thread_id), letter.run_number)
         return DeadLetterDetail(
             **views.facts(letter),
             runbook=messages.runbook(self.settings, letter.kind),
             document=unpack(values[records.DOCUMENT], dict[str, Any]),
-            effects=[EffectView.of(record) for record in effects],
+            effects=[EffectView.of(record, graph) for record in effects],
             message=unpack(values[records.MESSAGE], bytes) if records.MESSAGE in values else None,
             actions=[views.ActionView.of(action) for action in actions],
             deliveries=views.deliveries_in(rows),
         )
 
     def incidents(
-        self, status: str = "open", limit: int = 50, after: IncidentView | IndexEntry | None = None
+        self, status: str = "open", limit: int = 50, after: IncidentView | str | None = None
     ) -> list[IncidentView]:
         """Newest first. "open" takes in the recovering. `after` is the last one, or its position."""
         lane = _lane(status, {"open": records.ACTIVE, "resolved": records.RESOLVED})
-        start = after.position if isinstance(after, IncidentView) else after
-        page = self.store.scan([lane], limit=limit, after=start, descending=True)
+        page = self.store.scan([lane], limit=limit, after=_start(after), descending=True)
         return self._incidents([entry.part for entry in page])
 
     def incident(self, incident_id: str) -> IncidentView:
         for found in self._incidents([incident_part(records.checked(incident_id, "incident"))]):
             return found
         raise NotFound(f"no incident {incident_id!r}")
+
+    def find(self, name: str) -> DeadLetter | IncidentView:
+        """The dead letter or the incident that has this id."""
+        with suppress(NotFound):
+            return DeadLetter(**views.facts(records.load_letter(self.store, name)[0]))
+        with suppress(NotFound):
+            return self.incident(name)
+        raise NotFound(f"no dead letter or incident {one_line(name, 80)!r}")
 
     def erase(self, thread_id: str) -> int:
         """Remove a thread's dead letters, here and in Firestore. Returns how many.
@@ -169,7 +184,7 @@ class Catalogue:
                     it.raised_again,
                     messages.runbook(self.settings, it.kind),
                     views.deliveries_in(row for row in sent if row.key.startswith(episode)),
-                    IndexEntry(own.rank, own.part, own.key),
+                    token_of(IndexEntry(own.rank, own.part, own.key)),
                 )
             )
         return found
@@ -180,12 +195,9 @@ class Catalogue:
         status: str = "open",
         incident: str | None = None,
         limit: int = 50,
-        after: DeadLetter | tuple[int, str] | None = None,
+        after: DeadLetter | str | None = None,
     ) -> list[DeadLetter]:
-        """Newest first. For the next page, pass the last one as `after`, or its `position` and `id`."""
-        start = None
-        if after:
-            position, letter_id = (after.position, after.id) if isinstance(after, DeadLetter) else after
-            start = IndexEntry(position, letter_part(records.checked(letter_id, "dead letter")), "")
+        """Newest first. For the next page, pass the last one as `after`, or its `position`."""
+        start = _start(after)
         page = self.store.scan([_letter_lane(status, incident)], limit=limit, after=start, descending=True)
         return [DeadLetter(**views.facts(letter)) for letter in self._letters([entry.part for entry in page])]

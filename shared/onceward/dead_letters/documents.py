@@ -9,15 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from onceward.dead_letters.records import Letter, harmless, one_line
-from onceward.effects.model import read_effects
-from onceward.runs.model import RunInput, RunRecord, input_key
+from onceward.errors import NotFound
+from onceward.runs.details import RunDetail
+from onceward.runs.model import RunRecord
 from onceward.runs.thread import Thread
-from onceward.runs.views import EffectView
-from onceward.state.codec import decode, to_json
-from onceward.state.frames import Log, frame_span
-from onceward.state.snapshot import VALUE, header_of
-from onceward.storage.envelope import unpack
-from onceward.storage.ports import KeyRange, Unavailable
+from onceward.runs.views import StoredValue
+from onceward.state.codec import to_json
+from onceward.storage.ports import Unavailable
 
 Prepare = Callable[[str], object]
 
@@ -76,60 +74,52 @@ def of_run(
     history: list[Mapping[str, Any]],
     prepare: Prepare,
 ) -> dict[str, Any]:
-    store = thread.backend.store
+    detail = RunDetail.of(thread, run, lambda _: None)
 
-    def shown(data: bytes) -> Any:
+    def shown(value: StoredValue | None) -> Any:
         """Never raises: a graph or class that does not load may be the very reason for this letter."""
-        if len(data) > _WORTH_DECODING:
-            return f"<{len(data):,} bytes>"
-        with suppress(Exception):
-            return to_json(decode(data, name="a value")) if data else None
+        if value is None:
+            return None
+        if value.size > _WORTH_DECODING:
+            return f"<{value.size:,} bytes>"
+        with suppress(Exception):  # most values need no graph, and importing one is slow
+            return to_json(value.read())
         try:
             prepare(run.graph)
-            return to_json(decode(data, name="a value"))
+            return to_json(value.read())
         except Exception:
             return "<not readable without its graph>"
 
-    spans = [KeyRange(thread.part, input_key(run.number))]
-    rows = store.read([*spans, frame_span(thread.part, *run.frames)] if run.frames else spans)
-    start = rows.pop() if rows and rows[-1].key == input_key(run.number) else None
-    snapshot = Log().extend(rows).snapshot
     task = {
         "graph": letter.graph,
         "thread_id": thread.id,
         "request_id": run.request_id,
-        "input": _text(start and shown(unpack(start.value, RunInput).input), _LARGE),
+        "input": _text(shown(detail.input), _LARGE),
         "metadata": harmless(run.metadata, _MEDIUM),
     }
     checkpoint = None
-    if header := header_of(snapshot):
-        values = {
-            name.removeprefix(VALUE): shown(data)
-            for name, data in snapshot.items()
-            if name.startswith(VALUE) and not name.startswith((VALUE + "branch:", VALUE + "__"))
-        }
-        following = [one_line(node, 100) for node in run.cursor.next[:20]]
-        checkpoint = {
-            "id": header.id,
-            "step": header.step,
-            "next": following,
-            "values": _text(values, _LARGE),
-        }
-    records = read_effects(store, thread.part, run.number)
+    with suppress(NotFound):  # its state is archived
+        if latest := detail.checkpoint:
+            checkpoint = {
+                "id": latest.id,
+                "step": latest.step,
+                "next": [one_line(node, 100) for node in detail.next[:20]],
+                "values": _text({name: shown(value) for name, value in detail.state.items()}, _LARGE),
+            }
     # If there are too many, those in doubt come before the latest.
-    kept = {record.id for record in sorted(records, key=lambda record: record.in_doubt)[-_EFFECTS:]}
+    kept = {effect.id for effect in sorted(detail.effects, key=lambda effect: effect.in_doubt)[-_EFFECTS:]}
     effects = [
         {
-            "id": record.id,
-            "name": one_line(EffectView.of(record).name, 100),
-            "state": record.state,
-            "key": record.key,
-            "sends": record.sends,
-            "arguments": _text(shown(record.arguments), _SMALL),
-            "result": _text(shown(record.result), _SMALL),
+            "id": effect.id,
+            "name": one_line(effect.name, 100),
+            "state": effect.state,
+            "key": effect.key,
+            "sends": effect.sends,
+            "arguments": _text(shown(effect.stored_arguments), _SMALL),
+            "result": _text(shown(effect.stored_result), _SMALL),
         }
-        for record in records
-        if record.id in kept
+        for effect in detail.effects
+        if effect.id in kept
     ]
     earlier = [
         each for each in history if (each["at"], each["message"]) != (failure["at"], failure["message"])

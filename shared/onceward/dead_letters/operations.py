@@ -4,11 +4,9 @@ An operation is one commit: the change to the run, the closing of the letter, an
 acts only if the run is still in the very death that the letter names.
 """
 
-import getpass
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from datetime import datetime
 from itertools import islice
 from typing import Any, NamedTuple
@@ -23,6 +21,7 @@ from onceward.dead_letters.views import DeadLetter, IncidentResult
 from onceward.effects.model import digest, read_effects
 from onceward.errors import OncewardError, Refused
 from onceward.runs import commands, outbox, status, wakeups
+from onceward.runs.commands import Actor
 from onceward.runs.model import RunRecord
 from onceward.runs.thread import Archived, Change, Thread
 from onceward.runs.views import EffectView
@@ -40,22 +39,16 @@ _SLOWEST_RATE = 0.001
 
 class _Request(NamedTuple):
     action: str
-    by: str
-    why: str
+    actor: Actor
     detail: str = ""
     correction: str = ""
 
     def at(self, now: float, action_id: str = "closed") -> Action:
-        return Action(action_id, self.action, now, self.by, self.why, self.detail)
+        return Action(action_id, self.action, now, *self.actor, self.detail)
 
 
 def _request(action: str, by: str | None, why: str, detail: str = "", correction: str = "") -> _Request:
-    if not by:
-        with suppress(KeyError, OSError):  # a container's user may have no name
-            by = getpass.getuser()
-    return _Request(
-        action, records.one_line(by or "unknown"), records.harmless(why, 2000), detail, correction
-    )
+    return _Request(action, Actor.of(by, why), detail, correction)
 
 
 class DeadLetters(Catalogue):
@@ -91,12 +84,11 @@ class DeadLetters(Catalogue):
             return self._act(letter.id, _request("retried", by, why), _retry)
 
         def edit(change: Change, run: RunRecord) -> None:
-            from onceward.dead_letters.correcting import correct
+            from onceward.runs.correcting import correct
 
             _require_dead(run)
-            _require_settled(change, run, "correct the state")
-            correct(change, self.app.worker.prepared(run.graph), values, as_node)
-            commands.retry(change)
+            correct(change, self.host.worker.prepared(run.graph), values, as_node)
+            commands.retry(change, run.number)
 
         mark = fingerprint((values, as_node), name="the corrected state").hex()
         return self._act(letter.id, _request("retried", by, why, "with corrected state", mark), edit)
@@ -112,8 +104,7 @@ class DeadLetters(Catalogue):
         why: str = "",
     ) -> DeadLetter:
         """Say what became of an effect, as `App.settle` does. A dead run stays open, to be retried."""
-        if verdict not in ("applied", "not_applied", "keep"):
-            raise Refused('the verdict must be "applied", "not_applied" or "keep"')
+        commands.check_verdict(verdict)
         if result is not None and verdict != "applied":
             raise Refused("only an effect that was applied has a result")
         mark = fingerprint(result, name="the result")
@@ -139,7 +130,7 @@ class DeadLetters(Catalogue):
 
     def dismiss(self, letter_id: str, *, by: str | None = None, why: str = "") -> DeadLetter:
         """Give up: the run is cancelled, so its thread goes on. Effects in doubt must be settled first."""
-        return self._act(letter_id, _request("dismissed", by, why), _dismiss)
+        return self._act(letter_id, _request("dismissed", by, why), commands.dismiss)
 
     def retry_incident(
         self,
@@ -183,7 +174,7 @@ class DeadLetters(Catalogue):
         request = _request("dismissed", by, why, "with its incident")
         pages = ([(letter, 0.0) for letter in page] for page in self._pages(incident_id, before))
         return IncidentResult(
-            *self._each(pages, lambda letter, _: self._act(letter.id, request, _dismiss), progress)
+            *self._each(pages, lambda letter, _: self._act(letter.id, request, commands.dismiss), progress)
         )
 
     def _act(self, letter_id: str, request: _Request, edit: Edit, once: str = "") -> DeadLetter:
@@ -217,6 +208,7 @@ class DeadLetters(Catalogue):
                 if run is None or not run.dead_letter_open or run.dead_letter_id != found.id:
                     raise _Moved
                 edit(change, run)
+                commands.sign(change, run.number, request.actor)
                 after, mutations = conclude(change.now, not once or _closes(change))
                 change.mutations += mutations
                 return after
@@ -253,7 +245,7 @@ class DeadLetters(Catalogue):
         def trail(closed: Letter) -> list[Mutation]:
             return sinks.trail(self.backend, self.settings, closed, request.at(closed.closed_at or 0))
 
-        return DeadLetter(**views.facts(resubmit(self.app, letter, message, due, trail)))
+        return DeadLetter(**views.facts(resubmit(self.host, letter, message, due, trail)))
 
     def _pages(self, incident_id: str, before: datetime | None) -> Iterator[list[Letter]]:
         """The cut-off keeps a run that dies again from coming round again."""
@@ -330,23 +322,6 @@ def _require_dead(run: RunRecord) -> None:
         raise Refused(f"cannot retry run {run.id}, which was {run.status}: settle its effect")
 
 
-def _require_settled(change: Change, run: RunRecord, verb: str) -> None:
-    effects = read_effects(change.backend.store, change.part, run.number, run.steps)
-    if doubts := [record.id for record in effects if record.in_doubt]:
-        raise Refused(f"cannot {verb}: first settle effect {', '.join(doubts)}")
-
-
 def _retry(change: Change, run: RunRecord, due: float = 0) -> None:
     _require_dead(run)
-    commands.retry(change)
-    for slot in run.slots:
-        if slot.due is not None:
-            slot.due = max(slot.due, due)
-
-
-def _dismiss(change: Change, run: RunRecord) -> None:
-    _require_settled(change, run, "dismiss")
-    status.close_dead_letter(change, run, "dismissed")
-    if not run.finished:
-        commands.cancel(change, run.number)
-    change.save(run)
+    commands.retry(change, run.number, due)

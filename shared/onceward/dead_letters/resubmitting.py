@@ -5,10 +5,10 @@ cannot both start a run. Its `request_id` makes the submission itself safe to re
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
+from onceward.dead_letters.host import Host
 from onceward.dead_letters.records import (
     CORRECTED,
     MESSAGE,
@@ -26,15 +26,12 @@ from onceward.runs.start_message import read_start
 from onceward.storage.envelope import pack
 from onceward.storage.ports import Mutation, Put, Row
 
-if TYPE_CHECKING:
-    from onceward.app import App
-
 
 def resubmit(
-    app: "App", letter: Letter, message: bytes | None, due: float, trail: Callable[[Letter], list[Mutation]]
+    host: Host, letter: Letter, message: bytes | None, due: float, trail: Callable[[Letter], list[Mutation]]
 ) -> Letter:
     """`trail` gives the audit rows for the closed letter."""
-    store, clock, part = app.backend.store, app.backend.clock, letter_part(letter.id)
+    store, clock, part = host.backend.store, host.backend.clock, letter_part(letter.id)
     if message is None:
         message, _ = read(store, part, CORRECTED if letter.correction else MESSAGE, bytes)
     mark = digest(message)
@@ -57,7 +54,7 @@ def resubmit(
     if letter.closed_at is not None:
         return letter
     try:
-        run = app.submit(**start.arguments(due - clock.now()))
+        run = host.submit(**start.arguments(due - clock.now()))
     except OncewardError:  # trying it again cannot help, so it must not stay pinned
         transact(store, lambda: pin(""))
         raise

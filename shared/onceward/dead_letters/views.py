@@ -7,8 +7,9 @@ from datetime import UTC, datetime
 from typing import Any, Literal
 
 from onceward.alerts.delivery import DELIVERIES, Delivery, channel_of
-from onceward.dead_letters.records import Action, Letter, Level
+from onceward.dead_letters.records import Action, Letter, Level, letter_part
 from onceward.runs.model import rank
+from onceward.runs.paging import token_of
 from onceward.runs.views import EffectView
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import IndexEntry, Row
@@ -40,7 +41,7 @@ class DeadLetter:
     closed_at: datetime | None
     how: str | None
     """retried, settled, rolled_back, dismissed or cancelled."""
-    position: int = field(repr=False)
+    position: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -97,7 +98,7 @@ class IncidentView:
     raised_again: int
     runbook: str
     deliveries: list[DeliveryView]
-    position: IndexEntry = field(repr=False)
+    position: str = field(repr=False)
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,7 @@ class IncidentResult:
 
 def facts(letter: Letter) -> dict[str, Any]:
     same = ("id", "incident", "kind", "cause", "error", "node", "graph", "thread_id", "run_id")
+    listed_at = rank(letter.created_at if letter.closed_at is None else letter.closed_at)
     return {
         **{name: getattr(letter, name) for name in same},
         "status": "open" if letter.closed_at is None else "closed",
@@ -119,7 +121,7 @@ def facts(letter: Letter) -> dict[str, Any]:
         "created_at": moment(letter.created_at),
         "closed_at": maybe(letter.closed_at),
         "how": letter.how or None,
-        "position": rank(letter.created_at if letter.closed_at is None else letter.closed_at),
+        "position": token_of(IndexEntry(listed_at, letter_part(letter.id), "")),
     }
 
 

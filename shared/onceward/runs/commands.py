@@ -1,22 +1,84 @@
-"""What a person can do to a run. Each function edits one `Change`, so it is fenced like any other write."""
+"""What a person can do to a run, through any interface.
 
-from collections.abc import Mapping
-from typing import Any, Literal
+A command is a function that edits one `Change`, so it is fenced like any other write, and several can share
+a commit. It names its run by number, so it cannot fall on the run that has come next. A repeat adds
+no mutation. `perform` commits a command, together with who asked for it and why.
+"""
+
+import getpass
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
 from msgspec.structs import replace
 
+from onceward.effects.journal import note_row
 from onceward.effects.model import EffectRecord, read_effects, writes
 from onceward.effects.position import in_doubt
 from onceward.errors import NotFound, Refused
-from onceward.runs import outbox, status
-from onceward.runs.model import QUEUED, RunRecord, Slot
-from onceward.runs.thread import Change
-from onceward.state.codec import encode, fingerprint
+from onceward.runs import outbox, status, wakeups
+from onceward.runs.model import QUEUED, Failure, RunRecord, Slot
+from onceward.runs.thread import Archived, Change, Thread
+from onceward.state.codec import encode, fingerprint, to_json
 from onceward.stepping.contract import Cursor
+from onceward.storage.ports import Put
+from onceward.util.text import harmless, one_line
 
 Verdict = Literal["applied", "not_applied", "keep"]
+RunCommand = Callable[[Change, int], None]
+
+SIGNED = "signed"  # the kind of note that says who made the note of the same moment, and why
 
 _ANSWERS_REMEMBERED = 32
+
+
+class Signature(TypedDict, total=False):
+    """The keyword arguments by which a caller says who acts, and why."""
+
+    by: str | None
+    why: str
+
+
+class Actor(NamedTuple):
+    by: str
+    why: str
+
+    @classmethod
+    def of(cls, by: str | None = None, why: str = "") -> "Actor":
+        """With no name given, it is the system's user."""
+        if not by:
+            with suppress(KeyError, OSError):  # a container's user may have no name
+                by = getpass.getuser()
+        return cls(one_line(by or "unknown"), harmless(why, 2000))
+
+
+def sign(change: Change, number: int, actor: Actor, **facts: str) -> None:
+    """Record who asked for what this change does to the run. A repeat does nothing, so it is not recorded."""
+    if change.mutations:
+        note = note_row(change.part, number, change.now, SIGNED, by=actor.by, why=actor.why, **facts)
+        change.mutations.append(Put(note))
+
+
+def perform(
+    thread: Thread, number: int, actor: Actor, command: RunCommand, frame: int | None = None, **facts: str
+) -> None:
+    """Commit the command and wake the thread.
+
+    Passing a breakpoint or updating the state cannot tell a repeat from a new request. With `frame`, the
+    state that the caller saw, a second click is refused, and does not act on whatever came next.
+    """
+
+    def edit(change: Change) -> None:
+        if change.head.archived:
+            raise Archived(thread.id)
+        if frame is not None and (change.run.number != number or change.head.frames[1] != frame):
+            raise Refused("the run has moved on since it was shown")
+        command(change, number)
+        sign(change, number, actor, **facts)
+
+    thread.change(edit)
+    wakeups.announce(thread)
 
 
 def _refuse(change: Change, verb: str, why: str = "") -> Refused:
@@ -27,8 +89,42 @@ def _effects(change: Change, run: RunRecord, step: int | None = None) -> list[Ef
     return read_effects(change.backend.store, change.part, run.number, step)
 
 
-def resume(change: Change, answers: Mapping[str, Any] | None) -> None:
+def require_turn(change: Change, number: int, verb: str) -> None:
+    if number != change.run.number:
+        why = "a later run has started on it" if number < change.run.number else "that run is not under way"
+        raise _refuse(change, verb, why)
+
+
+def require_settled(change: Change, run: RunRecord, verb: str) -> None:
+    if doubts := [record.id for record in _effects(change, run, run.steps) if record.in_doubt]:
+        raise Refused(f"cannot {verb}: first settle effect {', '.join(doubts)}")
+
+
+def _failures(run: RunRecord) -> list[tuple[Slot, Failure]]:
+    return [(slot, json.loads(slot.failure)) for slot in run.slots if slot.failure]
+
+
+def shown_answers(answers: Mapping[str, Any] | None) -> dict[str, str]:
+    """What `sign` records of these answers, since the run keeps them only until its step commits."""
+    if not isinstance(answers or {}, Mapping):
+        raise Refused("answers must map interrupt ids to values")
+    if not answers:
+        return {}
+    shown = to_json(next(iter(answers.values())) if len(answers) == 1 else answers)
+    return {"answer": harmless(json.dumps(shown, ensure_ascii=False), 200)}
+
+
+def _was_given(run: RunRecord, answers: Mapping[str, Any]) -> bool:
+    return all(run.answered.get(id) == fingerprint(it, name="the answer") for id, it in answers.items())
+
+
+def resume(change: Change, number: int, answers: Mapping[str, Any] | None) -> None:
+    """Answer interrupts by id, or with no answers go past a breakpoint."""
     run = change.run
+    earlier = change.thread.run(number) if number < run.number else None
+    if answers and earlier and _was_given(earlier, answers):
+        return None
+    require_turn(change, number, "resume")
     pending = {question.id: question for question in run.questions}
     if not answers:
         if pending:
@@ -59,29 +155,33 @@ def resume(change: Change, answers: Mapping[str, Any] | None) -> None:
     return None
 
 
-def retry(change: Change) -> None:
+def retry(change: Change, number: int, not_before: float = 0) -> None:
+    """Give the slots that gave up a new set of attempts."""
+    require_turn(change, number, "retry")
     run = change.run
     if run.status == "running" and not run.dead_letter_open:  # the same request again
         return
     if run.status not in ("dead", "running"):
         raise _refuse(change, "retry", "its run was rolled back" if run.rolling_back else "")
-    for slot in run.slots:
-        if slot.failure:
-            if '"kind": "recursion_limit"' in slot.failure:
-                run.cursor.stop = None
-            slot.due, slot.attempts, slot.failure, slot.postponed_since = change.now, 0, None, None
+    for slot, failure in _failures(run):
+        if failure["kind"] == "recursion_limit":
+            run.cursor.stop = None
+        slot.due, slot.attempts = max(change.now, not_before), 0
+        slot.failure, slot.postponed_since = None, None
     status.close_dead_letter(change, run, "retried")
     status.note(change, "retried")
     status.refresh(change)
 
 
 def cancel(change: Change, number: int) -> None:
+    """End the run, whether it has its turn or is queued. If it has, the next in the queue gets its turn."""
     run = change.run
     if number != run.number:
         queued = change.thread.run(number)
         if queued and queued.status == QUEUED:
             queued.status, queued.updated_at = "cancelled", change.now
             outbox.emit(change, queued, outbox.RUN_ENDED)
+            change.mutations.append(Put(note_row(change.part, number, change.now, "cancelled", step=0)))
             change.save(queued)
         return
     if run.status == "cancelled":
@@ -106,7 +206,22 @@ def cancel(change: Change, number: int) -> None:
     status.finish(change, "cancelled")
 
 
+def dismiss(change: Change, run: RunRecord) -> None:
+    """Give up on a dead letter. Its run may be an earlier one that was cancelled with an effect in doubt."""
+    require_settled(change, run, "dismiss")
+    status.close_dead_letter(change, run, "dismissed")
+    if not run.finished:
+        cancel(change, run.number)
+    change.save(run)
+
+
+def check_verdict(verdict: str) -> None:
+    if verdict not in get_args(Verdict):
+        raise Refused('the verdict must be "applied", "not_applied" or "keep"')
+
+
 def settle(change: Change, number: int, effect_id: str | None, verdict: Verdict, result: Any) -> None:
+    check_verdict(verdict)
     run = change.run if number == change.run.number else change.thread.run(number)
     if run is None or run.status == "running":
         raise _refuse(change, "settle an effect of")
@@ -127,7 +242,8 @@ def settle(change: Change, number: int, effect_id: str | None, verdict: Verdict,
             raise Refused(f"effect {record.id} is already known to be {record.state}")
         settled = record
     change.mutations += writes(change.part, settled)
-    status.note(change, "settled", effect=record.id, verdict=verdict)
+    facts = {"step": run.steps, "effect": record.id, "verdict": verdict}
+    change.mutations.append(Put(note_row(change.part, number, change.now, "settled", **facts)))
     if run.finished and not any(other.in_doubt for other in effects if other.id != record.id):
         status.close_dead_letter(change, run, "settled")
         change.save(run)
@@ -139,8 +255,8 @@ def _pick(
     if effect_id is not None:
         matches = [record for record in effects if record.id == effect_id]
     elif verdict == "keep":
-        failures = "".join(slot.failure or "" for slot in change.run.slots)
-        matches = [record for record in effects if record.id in failures]
+        named = [failure["details"].get("effect") for _, failure in _failures(change.run)]
+        matches = [record for record in effects if record.id in named]
     else:
         matches = [record for record in effects if record.in_doubt]
         matches = matches or [record for record in effects if record.claim]  # its outcome came late
@@ -154,12 +270,11 @@ def _pick(
 
 
 def roll_back(change: Change, number: int) -> None:
+    require_turn(change, number, "roll back")
     run = change.run
-    if number != run.number:
-        raise _refuse(change, "roll back", "a later run has started on it")
     if run.rolling_back:
         if run.status == "dead":
-            retry(change)
+            retry(change, number)
         return
     if run.status == "running":
         raise _refuse(change, "roll back", "its run is running; cancel it first")

@@ -1,47 +1,92 @@
-"""Runs and effects as users see them."""
+"""Runs and effects as users see them. A view holds no row, and decodes a value only when it is asked for."""
 
 import json
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any, cast
 
-from onceward.effects.journal import NOTES
 from onceward.effects.model import EffectRecord
 from onceward.effects.results import restore
-from onceward.errors import NotFound, Refused
-from onceward.runs.model import (
-    HEAD,
-    QUEUED,
-    STATUSES,
-    Failure,
-    Head,
-    RunRecord,
-    Status,
-    number_in,
-    rank,
-    run_key,
-    run_lane,
-    thread_of,
-    thread_part,
-)
+from onceward.errors import NotFound, OncewardError
+from onceward.runs.model import QUEUED, Failure, RunRecord, Status, number_in
+from onceward.runs.paging import token_of
 from onceward.runs.thread import Thread
 from onceward.state.codec import decode, reading_for
 from onceward.state.frames import Log, Snapshot, frame_span
-from onceward.state.snapshot import output_of
+from onceward.state.snapshot import SHOWN, UNTRACKED, VALUE, output_of
 from onceward.stepping.contract import PendingInterrupt
 from onceward.storage.envelope import unpack
-from onceward.storage.ports import IndexEntry, KeyRange, Store
+from onceward.storage.layout import NOTES, rank, run_key
+from onceward.storage.ports import IndexEntry, KeyRange
 
 if TYPE_CHECKING:
     from langgraph.types import Interrupt
+
+Prepare = Callable[[str], object]
+"""Imports the graph of this name, and with it the classes that its state may hold. False if it is unknown."""
+LazyGraph = Callable[[], object]
+
+_ROUTING_CHANNELS = ("branch:", "join:", "__pregel", "__start__")
 
 
 def reading(graph: object) -> AbstractContextManager[None]:
     """Decode with this graph's classes, if this process has the graph."""
     return reading_for(graph) if graph else nullcontext()
+
+
+def if_it_loads(prepare: Prepare, name: str | None) -> LazyGraph:
+    """A graph that does not load may be why someone is looking, and most values are readable without it."""
+
+    @cache
+    def graph() -> object:
+        with suppress(OncewardError):
+            return name and prepare(name)
+        return None
+
+    return graph
+
+
+@dataclass(frozen=True)
+class StoredValue:
+    """A value that is not decoded yet, so one that is huge or unreadable does not hide the others."""
+
+    name: str
+    _data: bytes = field(repr=False)
+    _graph: LazyGraph = field(repr=False, compare=False, default=lambda: None)
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def read(self) -> Any:
+        """Raises `OncewardError` if its class is missing here, or has changed and refuses it."""
+        with reading(self._graph()):
+            return decode(self._data, name=self.name)
+
+    def read_or_explain(self) -> Any:
+        """For a person: the value, or else a text that says why it cannot be read."""
+        try:
+            return self.read()
+        except OncewardError as error:
+            return f"<not readable here: {error}>"
+
+
+def values_in(snapshot: Snapshot, graph: LazyGraph = lambda: None) -> dict[str, StoredValue]:
+    """The state by key, without the channels that LangGraph routes by."""
+    found = {
+        name.removeprefix(prefix): data
+        for prefix in (UNTRACKED, VALUE, SHOWN)
+        for name, data in snapshot.items()
+        if name.startswith(prefix)
+    }
+    return {
+        name: StoredValue(name, data, graph)
+        for name, data in found.items()
+        if data and not name.startswith(_ROUTING_CHANNELS)
+    }
 
 
 @dataclass(frozen=True)
@@ -64,15 +109,18 @@ class RunSummary:
     dead_letter: str | None
     """The id of its open dead letter."""
     number: int = field(repr=False)
-    """Its place among the thread's runs, from 1."""
-    position: IndexEntry = field(repr=False)
+    """Its number among the thread's runs, from 1."""
+    position: str = field(repr=False)
+    """Pass it as `after` to go on with a list from here."""
+    frame: int = field(repr=False)
+    """Names its latest state. A command that is given it acts only if the run has not moved on since."""
 
 
 @dataclass(frozen=True)
 class Run(RunSummary):
     _state: Callable[[], Snapshot] = field(repr=False, compare=False)
     _questions: Sequence[PendingInterrupt] = field(repr=False, compare=False)
-    _graph: Callable[[], object] = field(repr=False, compare=False)
+    _graph: LazyGraph = field(repr=False, compare=False)
 
     @cached_property
     def values(self) -> Any:
@@ -105,18 +153,29 @@ class EffectView:
     reason: str
     undoable: bool
     _record: EffectRecord = field(repr=False)
-    _graph: Callable[[], object] = field(repr=False, compare=False)
+    _graph: LazyGraph = field(repr=False, compare=False)
 
     @classmethod
-    def of(cls, record: EffectRecord, graph: Callable[[], object] = lambda: None) -> "EffectView":
+    def of(cls, record: EffectRecord, graph: LazyGraph = lambda: None) -> "EffectView":
         name, at = record.name.rpartition(".")[2], datetime.fromtimestamp(record.first_sent_at, UTC)
         facts = record.node, record.step, record.state, record.key, record.sends
         return cls(record.id, name, *facts, at, record.reason, record.undoable, record, graph)
 
     @property
+    def in_doubt(self) -> bool:
+        return self._record.in_doubt
+
+    @property
+    def stored_arguments(self) -> StoredValue:
+        return StoredValue(self.name, self._record.arguments, self._graph)
+
+    @property
+    def stored_result(self) -> StoredValue | None:
+        return StoredValue(self.name, self._record.result, self._graph) if self._record.result else None
+
+    @property
     def arguments(self) -> dict[str, Any]:
-        with reading(self._graph()):
-            return dict(decode(self._record.arguments, name=self.name))
+        return dict(self.stored_arguments.read())
 
     @property
     def result(self) -> Any:
@@ -132,11 +191,12 @@ def failure_of(run: RunRecord) -> Failure | None:
     return cast(Failure, json.loads(text)) if text else None
 
 
-def _facts(thread_id: str, run: RunRecord, head: Head) -> dict[str, Any]:
-    queued = run.status == QUEUED
+def facts(thread: Thread, run: RunRecord) -> dict[str, Any]:
+    """The fields of a `RunSummary`."""
+    head, queued = thread.head, run.status == QUEUED
     failure = failure_of(run)
     return {
-        "thread_id": thread_id,
+        "thread_id": thread.id,
         "run_id": run.id,
         "request_id": run.request_id,
         "graph": run.graph,
@@ -151,73 +211,49 @@ def _facts(thread_id: str, run: RunRecord, head: Head) -> dict[str, Any]:
         "rolled_back": run.rolling_back and run.finished,
         "dead_letter": run.dead_letter_id if run.dead_letter_open else None,
         "number": run.number,
-        "position": IndexEntry(rank(run.created_at), thread_part(thread_id), f"{run.number:010d}"),
+        "position": token_of(IndexEntry(rank(run.created_at), thread.part, f"{run.number:010d}")),
+        "frame": run.frames[1] if run.frames else 0,
     }
 
 
-def view(thread: Thread, run: RunRecord, prepare: Callable[[str], object]) -> Run:
-    """`prepare` imports the graph, and with it the classes that its state may hold."""
-    head, known, store, part = thread.head, thread.log, thread.backend.store, thread.part
+def snapshot_of(thread: Thread, run: RunRecord, known: Log | None = None) -> Snapshot:
+    """The run's latest state. Nothing is read if that is what `known` holds."""
+    if run.frames is None:
+        return {}
+    log = known or Log()
+    if log.last != run.frames[1]:
+        log = Log().extend(thread.backend.store.read([frame_span(thread.part, *run.frames)]))
+    if log.last != run.frames[1]:
+        raise NotFound(f"the state of run {run.id} is archived: restore thread {thread.id!r} to read it")
+    return log.snapshot
 
-    def state() -> Snapshot:
-        if run.frames is None:
-            return {}
-        if known.last == run.frames[1]:
-            return known.snapshot
-        log = Log().extend(store.read([frame_span(part, *run.frames)]))
-        if log.last != run.frames[1]:
-            raise NotFound(f"the state of run {run.id} is archived: restore thread {thread.id!r} to read it")
-        return log.snapshot
 
-    shown = head.run if run.status == QUEUED else run
+def view(thread: Thread, run: RunRecord, prepare: Prepare) -> Run:
+    shown, known = thread.head.run if run.status == QUEUED else run, thread.log
     return Run(
-        **_facts(thread.id, run, head),
-        _state=state,
+        **facts(thread, run),
+        _state=lambda: snapshot_of(thread, run, known),
         _questions=shown.questions,
         _graph=lambda: prepare(shown.graph),
     )
 
 
-def find(thread: Thread, run_id: str) -> RunRecord:
+def find(thread: Thread, run_id: str | None) -> RunRecord:
+    """The run with this id, or else the one whose turn it is."""
+    if not run_id:
+        return thread.head.run
     run = thread.run(number_in(run_id))
     if run is None or run.id != run_id:
         raise NotFound(f"thread {thread.id!r} has no run {run_id!r}")
     return run
 
 
-def notes(thread: Thread, run: RunRecord) -> list[dict[str, Any]]:
-    rows = thread.backend.store.read([KeyRange.under(thread.part, f"{NOTES}{run.number:010d}/")])
+def notes(
+    thread: Thread, run: RunRecord, start: datetime | None = None, stop: datetime | None = None
+) -> list[dict[str, Any]]:
+    """What happened to the run besides its steps, oldest first. The limits are a millisecond loose."""
+    prefix = run_key(run.number, NOTES) + "/"
+    first = f"{rank(start.timestamp() - 0.001):017d}" if start else ""
+    last = f"{rank(stop.timestamp() + 0.001):017d}" if stop else "~"
+    rows = thread.backend.store.read([KeyRange(thread.part, prefix + first, prefix + last)])
     return [json.loads(unpack(row.value, str)) for row in rows]
-
-
-def summaries(
-    store: Store, status: str | None, graph: str | None, limit: int, after: IndexEntry | None
-) -> list[RunSummary]:
-    if status is not None and status not in STATUSES:
-        raise Refused(f"status must be one of {', '.join(STATUSES)}")
-    stored = (
-        [*STATUSES, QUEUED] if status is None else [status, *[QUEUED] * (status in ("running", "waiting"))]
-    )
-    lanes = [run_lane(each, graph) for each in stored]
-    if after:
-        after = after._replace(key=("r/" if graph is None else "x/") + after.key)
-    found: list[RunSummary] = []
-    while len(found) < limit and (
-        page := store.scan(lanes, limit=min(limit, 500), after=after, descending=True)
-    ):
-        wanted = [(entry.part, int(entry.key[2:])) for entry in page]
-        spans = [KeyRange(part, key) for part, number in wanted for key in (HEAD, run_key(number))]
-        rows = {row[:2]: row.value for row in store.read(spans)}
-        for part, number in wanted:
-            if (part, HEAD) in rows and (part, run_key(number)) in rows:
-                head = unpack(rows[part, HEAD], Head)
-                run = (
-                    head.run if head.run.number == number else unpack(rows[part, run_key(number)], RunRecord)
-                )
-                summary = RunSummary(**_facts(thread_of(part), run, head))
-                if status in (None, summary.status):
-                    found.append(summary)
-        if len(page) < min(limit, 500):
-            break
-        after = page[-1]
-    return found[:limit]

@@ -5,18 +5,20 @@ from typing import Any
 from langgraph.constants import START
 from langgraph.errors import InvalidUpdateError
 
-from onceward.dead_letters.records import one_line
 from onceward.effects.model import read_effects
 from onceward.errors import Refused
-from onceward.runs.editing import snapshots, update_state
+from onceward.runs import commands, history
+from onceward.runs.editing import update_state
 from onceward.runs.thread import Change
 from onceward.runs.views import EffectView
 from onceward.state.snapshot import header_of
 from onceward.stepping.prepared_graph import PreparedGraph
+from onceward.util.text import one_line
 
 
 def correct(change: Change, prepared: PreparedGraph, values: Any, as_node: str | None) -> None:
     run = change.run
+    commands.require_settled(change, run, "correct the state")
     if run.rolling_back:
         raise Refused("cannot correct the state of a run that is being rolled back")
     # LangGraph drops the keys that it does not know, and the run would die of the same cause.
@@ -46,8 +48,12 @@ def _first_step_after(change: Change, node: str | None) -> int | None:
     """The step that followed the node's last run. None if it has not run, so the correction skips ahead."""
     if node in (None, START):
         return 0 if node else change.run.steps
-    later = None
-    for header in filter(None, map(header_of, snapshots(change.thread))):
-        if header.run == change.run.number and header.source == "loop" and header.ran:
-            later = 0 if node in header.ran else None if later is None else later + 1
-    return None if later is None else change.run.steps - later
+    later = 0
+    for header in filter(None, map(header_of, history.checkpoints(change.thread))):
+        if header.run < change.run.number:
+            break
+        if header.source == "loop" and header.ran:
+            if node in header.ran:
+                return change.run.steps - later
+            later += 1
+    return None

@@ -1,0 +1,144 @@
+"""All that can be shown of one run. Each part is read from the store when it is first asked for."""
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+
+from onceward.effects.model import read_effects
+from onceward.runs import timeline, views
+from onceward.runs.commands import SIGNED
+from onceward.runs.model import QUEUED, Failure, RunInput, RunRecord
+from onceward.runs.thread import Thread
+from onceward.runs.views import EffectView, Prepare, Run, StoredValue
+from onceward.state.snapshot import header_of
+from onceward.storage.envelope import unpack
+from onceward.storage.layout import input_key
+from onceward.storage.ports import KeyRange
+
+
+class InterruptView(NamedTuple):
+    id: str
+    payload: StoredValue
+    """The pair of its value and the schema that an answer must fit."""
+    deadline: float | None
+    default: StoredValue | None
+
+
+class CheckpointView(NamedTuple):
+    id: str
+    step: int
+
+
+class RunAction(NamedTuple):
+    """A command that changed the run."""
+
+    action: str
+    at: datetime
+    by: str
+    why: str
+
+
+@dataclass(frozen=True)
+class RunDetail(Run):
+    """Its values are `StoredValue`s, so it can be shown although the graph or a class no longer loads."""
+
+    _thread: Thread = field(repr=False, compare=False)
+    _record: RunRecord = field(repr=False, compare=False)
+
+    @classmethod
+    def of(cls, thread: Thread, run: RunRecord, prepare: Prepare) -> "RunDetail":
+        return cls(
+            **views.facts(thread, run),
+            _state=cache(lambda: views.snapshot_of(thread, run)),
+            _questions=(thread.head.run if run.status == QUEUED else run).questions,
+            _graph=views.if_it_loads(prepare, run.graph),
+            _thread=thread,
+            _record=run,
+        )
+
+    @property
+    def runs_in_thread(self) -> int:
+        return self._thread.head.last
+
+    @property
+    def status_ahead(self) -> str | None:
+        """That of the run which it is queued behind."""
+        return self._thread.head.run.status if self.behind else None
+
+    @property
+    def failure(self) -> Failure | None:
+        return views.failure_of(self._record)
+
+    @property
+    def has_failed(self) -> bool:
+        """An attempt at the step in hand has failed, or the graph could not take an answer."""
+        return bool(self._record.failures)
+
+    @property
+    def due(self) -> float | None:
+        """When a worker will next look at it."""
+        return self._thread.head.due() if self._record.status == "running" else None
+
+    @property
+    def at_breakpoint(self) -> bool:
+        return self._record.status == "waiting" and not self._record.questions
+
+    @property
+    def dead_letters(self) -> list[str]:
+        """The ids of all that it has had, oldest first."""
+        return [f"{self.run_id}-{number + 1}" for number in range(self._record.dead_letters)]
+
+    @cached_property
+    def pending(self) -> list[InterruptView]:
+        """Its own interrupts, and not those of a run that it is queued behind."""
+        return [
+            InterruptView(
+                each.id,
+                StoredValue("the interrupt's value", each.payload, self._graph),
+                each.deadline,
+                StoredValue("the default", each.default, self._graph) if each.default else None,
+            )
+            for each in self._record.questions
+        ]
+
+    @cached_property
+    def input(self) -> StoredValue | None:
+        """None if it is not kept any more."""
+        for row in self._thread.backend.store.read([KeyRange(self._thread.part, input_key(self.number))]):
+            return StoredValue("the input", unpack(row.value, RunInput).input, self._graph)
+        return None
+
+    @property
+    def checkpoint(self) -> CheckpointView | None:
+        """Its latest. None before its thread has one."""
+        header = header_of(self._state())
+        return CheckpointView(header.id, header.step) if header else None
+
+    @cached_property
+    def state(self) -> dict[str, StoredValue]:
+        return views.values_in(self._state(), self._graph)
+
+    @cached_property
+    def effects(self) -> list[EffectView]:
+        records = read_effects(self._thread.backend.store, self._thread.part, self.number)
+        return [EffectView.of(record, self._graph) for record in records]
+
+    def steps_until(self, frame: int | None = None) -> timeline.StepPage:
+        return timeline.page(self._thread, self._record, frame, self._graph)
+
+    def step(self, frame: int) -> timeline.StepView:
+        return timeline.step(self._thread, frame, self._graph)
+
+    def notes(self, start: datetime | None = None, stop: datetime | None = None) -> list[dict[str, Any]]:
+        """Failures, repairs and commands. A command's `signed` holds `by` and `why`; the others' is None."""
+        found = views.notes(self._thread, self._record, start, stop)
+        signatures = {note["at"]: note for note in found if note["kind"] == SIGNED}
+        return [note | {"signed": signatures.get(note["at"])} for note in found if note["kind"] != SIGNED]
+
+    def actions(self) -> list[RunAction]:
+        return [
+            RunAction(note["kind"], datetime.fromtimestamp(note["at"], UTC), signed["by"], signed["why"])
+            for note in self.notes()
+            if (signed := note["signed"])
+        ]

@@ -1,0 +1,157 @@
+"""Every question that an interface asks about runs. The answers are views, never rows."""
+
+import json
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from typing import Literal
+
+from onceward.effects.model import read_effects
+from onceward.errors import NotFound, Refused
+from onceward.runs import views
+from onceward.runs.details import RunDetail
+from onceward.runs.model import QUEUED, STATUSES, Head, Request, RunRecord
+from onceward.runs.paging import entry_at
+from onceward.runs.thread import Archived, Thread, checked_id
+from onceward.runs.views import EffectView, Prepare, Run, RunSummary
+from onceward.storage.envelope import unpack
+from onceward.storage.layout import (
+    HEAD,
+    NOTES,
+    REQUEST,
+    RUNS,
+    RUNS_BY_GRAPH,
+    rank,
+    request_part,
+    run_key,
+    run_lanes,
+    thread_of,
+)
+from onceward.storage.ports import Backend, IndexEntry, KeyRange
+
+RunOutcome = Literal["done", "healed", "retried", "dead", "other"]
+
+_PAGE = 500
+
+
+class Queries:
+    """`app.queries`. Nothing here writes, or needs LangGraph until a value is read."""
+
+    statuses = STATUSES
+
+    def __init__(self, backend: Backend, prepare: Prepare) -> None:
+        self._backend, self._store, self._prepare = backend, backend.store, prepare
+
+    def thread(self, thread_id: str) -> Thread:
+        """The thread's stored form, freshly read. It is for the runtime: interfaces use the views."""
+        thread = Thread(self._backend, checked_id(thread_id, "thread_id"))
+        thread.load()
+        if thread.head.archived:
+            raise Archived(thread.id)
+        return thread
+
+    def run(self, thread_id: str, run_id: str | None = None) -> Run:
+        """The thread's latest run, or the one named."""
+        thread = self.thread(thread_id)
+        run = views.find(thread, run_id) if run_id else _numbered(thread, thread.head.last)
+        return views.view(thread, run, self._prepare)
+
+    def detail(self, thread_id: str, run_id: str | None = None, *, number: int | None = None) -> RunDetail:
+        """The run with this number or id, or else the one whose turn it is."""
+        thread = self.thread(thread_id)
+        run = _numbered(thread, number) if number else views.find(thread, run_id)
+        return RunDetail.of(thread, run, self._prepare)
+
+    def request(self, request_id: str) -> RunDetail | None:
+        """The run that this request started. None if there is none, or its thread was deleted."""
+        for row in self._store.read([KeyRange(request_part(request_id), REQUEST)]):
+            if (request := unpack(row.value, Request)).thread_id:
+                return self.detail(request.thread_id, request.run_id)
+        return None
+
+    def effects(self, thread_id: str, run_id: str | None = None) -> list[EffectView]:
+        thread = self.thread(thread_id)
+        run = views.find(thread, run_id)
+        records = read_effects(self._store, thread.part, run.number)
+        return [EffectView.of(record, lambda: self._prepare(run.graph)) for record in records]
+
+    def runs(
+        self, status: str | None = None, graph: str | None = None, limit: int = 50, after: str | None = None
+    ) -> list[RunSummary]:
+        """Newest first, from the run whose `position` is `after`."""
+        # A queued run shows as running or waiting, after the run ahead of it.
+        queued = [QUEUED] if status in (None, "running", "waiting") else []
+        stored = [*(STATUSES if status is None else [_checked(status)]), *queued]
+        listed = self._listed(stored, graph, limit, after, descending=True)
+        found = (RunSummary(**views.facts(thread, run)) for thread, run in listed)
+        return list(islice((run for run in found if status in (None, run.status)), max(limit, 0)))
+
+    def waiting(self, limit: int = 50, after: str | None = None) -> list[RunDetail]:
+        """The runs that wait for a person, oldest first."""
+        listed = self._listed(["waiting"], None, limit, after, descending=False)
+        found = (RunDetail.of(thread, run, self._prepare) for thread, run in listed)
+        return list(islice((run for run in found if run.status == "waiting"), max(limit, 0)))
+
+    def count(self, status: str, limit: int) -> int:
+        """Queued runs are left out. It stops at `limit`, because each run that is counted is a row read."""
+        return self._store.count(run_lanes([_checked(status)]), limit=limit)
+
+    def outcomes(self, since: float, limit: int) -> list[tuple[float, RunOutcome]]:
+        """When each of the latest runs began, and how it went. Newest first.
+
+        A run that is done counts as "healed" if it needed a repair, or "retried" if an attempt failed.
+        """
+        lanes = run_lanes([*STATUSES, QUEUED])
+        latest = [
+            it for it in self._store.scan(lanes, limit=limit, descending=True) if it.rank >= rank(since)
+        ]
+        found: dict[IndexEntry, RunOutcome] = dict.fromkeys(latest, "other")
+        for status in ("done", "dead") if latest else ():
+            for entry in self._store.scan(run_lanes([status]), limit=limit, descending=True):
+                if entry in found:
+                    found[entry] = status
+        done = {(it.part, run_key(_number(it), NOTES) + "/"): it for it in latest if found[it] == "done"}
+        for row in self._store.read([KeyRange.under(*notes) for notes in done]) if done else ():
+            entry = done[row.part, row.key[: row.key.rindex("/") + 1]]
+            if found[entry] != "healed":
+                kind = json.loads(unpack(row.value, str))["kind"]
+                if kind in ("repair", "failure"):
+                    found[entry] = "healed" if kind == "repair" else "retried"
+        return [(entry.rank / 1e6, outcome) for entry, outcome in found.items()]
+
+    def _listed(
+        self, statuses: Sequence[str], graph: str | None, wanted: int, after: str | None, *, descending: bool
+    ) -> Iterator[tuple[Thread, RunRecord]]:
+        """The runs in these lanes, read about `wanted` at a time. One may have changed status meanwhile."""
+        lanes, size = run_lanes(statuses, graph), min(wanted, _PAGE)
+        start = entry_at(after) if after else None
+        if start:  # a position holds only the run's number, so that it is good in any list
+            start = start._replace(key=(RUNS if graph is None else RUNS_BY_GRAPH) + start.key)
+        while page := self._store.scan(lanes, limit=size, after=start, descending=descending):
+            ranges = [KeyRange(it.part, key) for it in page for key in (HEAD, run_key(_number(it)))]
+            rows = {row[:2]: row.value for row in self._store.read(ranges)}
+            for entry in page:
+                head, own = rows.get((entry.part, HEAD)), rows.get((entry.part, run_key(_number(entry))))
+                if head and own:
+                    thread = Thread(self._backend, thread_of(entry.part))
+                    thread.found = unpack(head, Head)
+                    current = thread.head.run  # the head is ahead of the run's own row
+                    yield thread, current if current.number == _number(entry) else unpack(own, RunRecord)
+            if len(page) < size:
+                return
+            start = page[-1]
+
+
+def _number(entry: IndexEntry) -> int:
+    return int(entry.key.rpartition("/")[2])
+
+
+def _checked(status: str) -> str:
+    if status not in STATUSES:
+        raise Refused(f"status must be one of {', '.join(STATUSES)}")
+    return status
+
+
+def _numbered(thread: Thread, number: int) -> RunRecord:
+    if run := thread.run(number):
+        return run
+    raise NotFound(f"thread {thread.id!r} has no run {number}, or that run is archived")

@@ -1,0 +1,75 @@
+"""A run's steps, a page at a time: only the frames that the page needs are read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from onceward.errors import NotFound
+from onceward.runs import history
+from onceward.runs.model import RunRecord
+from onceward.runs.thread import Thread
+from onceward.runs.views import LazyGraph, StoredValue, values_in
+from onceward.state.frames import Snapshot
+from onceward.state.snapshot import HEADER, Header, header_of
+
+_FRAMES_A_PAGE = 30
+
+
+@dataclass(frozen=True)
+class StepView:
+    frame: int
+    checkpoint_id: str
+    number: int
+    """LangGraph's `step`."""
+    source: str
+    """LangGraph's: input, loop, update or fork."""
+    nodes: list[str]
+    at: datetime
+    before: Mapping[str, StoredValue]
+    after: Mapping[str, StoredValue]
+
+
+@dataclass
+class StepPage:
+    steps: list[StepView] = field(default_factory=list)
+    state: Mapping[str, StoredValue] = field(default_factory=dict)
+    """The state at the page's end, which is `frame`."""
+    frame: int = 0
+    earlier: int | None = None
+    """The last frame of the page before."""
+    start: datetime | None = None
+    """The page covers the time after `start` and up to `stop`. The first and the last page are open-ended."""
+    stop: datetime | None = None
+
+
+def page(thread: Thread, run: RunRecord, until: int | None, graph: LazyGraph) -> StepPage:
+    """The run's steps up to frame `until`, or its latest ones."""
+    latest = run.frames[1] if run.frames else 0
+    found = StepPage(frame=latest if until is None else min(max(until, 1), latest))
+    if not found.frame:
+        return found
+    frames = history.frame_page(thread, found.frame, _FRAMES_A_PAGE)
+    before = frames.before.snapshot
+    if (header := header_of(before)) and header.run == run.number:
+        found.earlier, found.start = frames.before.last, datetime.fromisoformat(header.ts)
+    for log in frames.logs():
+        header = header_of(log.snapshot)
+        if header and header.run == run.number and before.get(HEADER) != log.snapshot[HEADER]:
+            found.steps.append(_step(log.last, header, before, log.snapshot, graph))
+        before = log.snapshot
+    found.state = values_in(before, graph)
+    if header and found.frame < latest:
+        found.stop = datetime.fromisoformat(header.ts)
+    return found
+
+
+def step(thread: Thread, frame: int, graph: LazyGraph) -> StepView:
+    before, after = history.around(thread, frame)
+    if (header := header_of(after)) is None:
+        raise NotFound(f"thread {thread.id!r} has no such step")
+    return _step(frame, header, before, after, graph)
+
+
+def _step(frame: int, header: Header, before: Snapshot, after: Snapshot, graph: LazyGraph) -> StepView:
+    at, states = datetime.fromisoformat(header.ts), (values_in(before, graph), values_in(after, graph))
+    return StepView(frame, header.id, header.step, header.source, header.ran, at, *states)
