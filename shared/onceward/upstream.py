@@ -5,9 +5,11 @@ from langgraph._internal._config import (
     ensure_config,
     get_async_callback_manager_for_config,
     get_callback_manager_for_config,
+    patch_configurable,
 )
 from langgraph._internal._constants import (
     CONF,
+    CONFIG_KEY_CHECKPOINT_MAP,
     CONFIG_KEY_CHECKPOINT_NS,
     CONFIG_KEY_RESUMING,
     CONFIG_KEY_RUNTIME,
@@ -15,6 +17,7 @@ from langgraph._internal._constants import (
     ERROR,
     ERROR_SOURCE_NODE,
     INTERRUPT,
+    NO_WRITES,
     NS_END,
     NS_SEP,
     PULL,
@@ -30,17 +33,28 @@ from langgraph.checkpoint.serde.types import _TranscriptRef as TranscriptRef
 from langgraph.checkpoint.serde.types import _TranscriptWrite as TranscriptWrite
 from langgraph.pregel import _loop as loop_module
 from langgraph.pregel import _runner as runner_module
-from langgraph.pregel._algo import apply_writes, increment
+from langgraph.pregel._algo import (
+    apply_writes,
+    increment,
+    prepare_next_tasks,
+    sanitize_untracked_values_in_send,
+)
 from langgraph.pregel._checkpoint import LATEST_VERSION, channels_from_checkpoint, copy_checkpoint
 from langgraph.pregel._executor import AsyncBackgroundExecutor, BackgroundExecutor
-from langgraph.pregel._loop import AsyncPregelLoop, SyncPregelLoop
+from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop, SyncPregelLoop
+from langgraph.pregel._messages import ensure_message_ids
 from langgraph.pregel._runner import PregelRunner
+from langgraph.pregel._write import ChannelWrite
+from langgraph.pregel.main import _build_server_info as build_server_info
 from langgraph.pregel.main import _coerce_context as coerce_context
 from langgraph.store.memory import _compare_values as compare_values
 from langgraph.store.memory import _does_match as namespace_matches
+from langgraph_sdk.runtime import _ExecutionRuntime as ExecutionRuntime
+from langgraph_sdk.runtime import _ReadRuntime as ReadRuntime
 
 __all__ = [
     "CONF",
+    "CONFIG_KEY_CHECKPOINT_MAP",
     "CONFIG_KEY_CHECKPOINT_NS",
     "CONFIG_KEY_RESUMING",
     "CONFIG_KEY_RUNTIME",
@@ -50,6 +64,7 @@ __all__ = [
     "INTERRUPT",
     "LATEST_VERSION",
     "MISSING",
+    "NO_WRITES",
     "NS_END",
     "NS_SEP",
     "PULL",
@@ -58,9 +73,13 @@ __all__ = [
     "AsyncBackgroundExecutor",
     "AsyncPregelLoop",
     "BackgroundExecutor",
+    "ChannelWrite",
     "DeltaSnapshot",
     "DirectlyInjectedToolArg",
+    "ExecutionRuntime",
+    "PregelLoop",
     "PregelRunner",
+    "ReadRuntime",
     "RunnableCallable",
     "RunnableSeq",
     "SyncPregelLoop",
@@ -69,15 +88,20 @@ __all__ = [
     "TranscriptRef",
     "TranscriptWrite",
     "apply_writes",
+    "build_server_info",
     "channels_from_checkpoint",
     "coerce_context",
     "compare_values",
     "copy_checkpoint",
     "ensure_config",
+    "ensure_message_ids",
     "get_async_callback_manager_for_config",
     "get_callback_manager_for_config",
     "increment",
     "loop_module",
     "namespace_matches",
+    "patch_configurable",
+    "prepare_next_tasks",
     "runner_module",
+    "sanitize_untracked_values_in_send",
 ]
