@@ -5,6 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from onceward.errors import NotFound, OncewardError, Refused
 from onceward.graphs.registry import Graphs
@@ -34,6 +36,9 @@ async def async_factory():
 
 def per_run(config):
     return graph
+
+def greedy(model, tools):
+    return graph
 """
 
 
@@ -53,6 +58,7 @@ def config(**graphs):
         ".\\pkg\\flow.py:builder",
         {"path": "pkg/flow.py:factory", "description": "words"},
         "./pkg/flow.py:async_factory",
+        "./pkg/flow.py:per_run",
     ],
 )
 def test_each_kind_of_entry(project, entry):
@@ -155,7 +161,7 @@ def test_env_fills_in_what_is_not_set(project, env):
         ("raise SystemExit('one\\ntwo')", "graph", r"agent\.py:1: SystemExit: one two"),
         ("graph = 3", "graph", "not a LangGraph graph"),
         ("", "graph", "has no variable 'graph'"),
-        (GRAPH, "per_run", "a factory must take none"),
+        (GRAPH, "greedy", "needs the arguments model, tools"),
     ],
 )
 def test_a_graph_that_fails_to_load_gets_one_line(project, source, variable, said):
@@ -171,3 +177,77 @@ def test_a_bad_file_is_named(project, text):
     project({"langgraph.json": text})
     with pytest.raises(Refused, match=r"bad .*langgraph\.json"):
         Graphs.from_file()
+
+
+def notes(project, caplog, **keys):
+    project({"langgraph.json": json.dumps({"graphs": {"a": "a.py:graph"}, **keys}), "a.py": GRAPH})
+    graphs = Graphs.from_file()
+    assert not caplog.messages
+    graphs["a"], graphs["a"]
+    return caplog.messages
+
+
+def test_keys_that_are_honoured_are_not_reported(project, caplog):
+    store = {"index": {"dims": 2, "embed": "e.py:embed", "fields": ["$"]}, "ttl": {"default_ttl": 5}}
+    keys = {"$schema": "x", "dependencies": [".", "langchain"], "env": {}, "store": store, "auth": None}
+    assert notes(project, caplog, **keys, python_version="{}.{}".format(*sys.version_info)) == []
+
+
+@pytest.mark.parametrize(
+    ("keys", "said"),
+    [
+        ({"dependancies": ["."]}, "'dependancies' is not known: did you mean 'dependencies'?"),
+        ({"ENV": ".env"}, "did you mean 'env'?"),
+        ({"colour": 1}, "the key 'colour' is not known"),
+        ({"store": {"index": {"dim": 2}}}, "'store.index.dim' is not known: did you mean 'dims'?"),
+        ({"graphs": {"a": {"path": "a.py:graph", "descripton": ""}}}, "'graphs.a.descripton'"),
+        ({"graphs": {"a": "a.py:graph", "b": "./b.ts:graph"}}, "graph 'b' is left out"),
+        ({"auth": {"path": "a.py:auth"}, "http": {"app": "a.py:app"}}, "'auth', 'http': no effect here"),
+        ({"image_distro": "wolfi"}, "only on `langgraph build`"),
+        ({"encryption": {"path": "a.py:e"}}, "does not encrypt"),
+        ({"checkpointer": {"ttl": {"default_ttl": 5}}}, "no thread expires"),
+        ({"checkpointer": {"backend": "mongo"}}, "give 'checkpointer.path'"),
+        ({"python_version": "3.9"}, "'python_version' is 3.9"),
+        ({"env": ".env"}, "'.env' is not there"),
+        ({"dependencies": ["./libs"]}, "'./libs' is not there"),
+    ],
+)
+def test_a_key_without_effect_is_reported_once(project, caplog, keys, said):
+    [message] = notes(project, caplog, **keys)
+    assert said in message
+
+
+def test_a_repeated_key_is_reported(project, caplog):
+    project({"langgraph.json": '{"graphs": {"a": "b.py:graph", "a": "a.py:graph"}}', "a.py": GRAPH})
+    Graphs.from_file()["a"]
+    assert "'a' is given more than once" in caplog.text
+
+
+def test_a_misspelt_key_of_our_own_is_refused(project):
+    project({"langgraph.json": json.dumps({"graphs": {}, "onceward": {"tool": {}}})})
+    with pytest.raises(Refused, match="did you mean 'tools'"):
+        Graphs.from_file()
+
+
+_WORDS = st.sampled_from(
+    ["graphs", "env", "store", "index", "checkpointer", "path", "onceward", "dependencies"]
+)
+_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(max_size=5) | st.just("a.py:graph"),
+    lambda inner: (
+        st.lists(inner, max_size=2) | st.dictionaries(_WORDS | st.text(max_size=3), inner, max_size=3)
+    ),
+    max_leaves=6,
+)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture], derandomize=True)
+@given(st.dictionaries(_WORDS, _JSON, max_size=2))
+def test_any_file_is_read_or_refused(project, keys):
+    project({"langgraph.json": json.dumps({"graphs": {"a": "a.py:graph"}, **keys})})
+    try:
+        graphs = Graphs.from_file()
+    except Refused as error:
+        assert "langgraph.json" in str(error)
+    else:
+        assert list(graphs) == list(keys.get("graphs", ["a"]))

@@ -8,14 +8,16 @@ import importlib
 import importlib.util
 import site
 import sys
+import sysconfig
 import threading
+import traceback
 from collections.abc import Sequence
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from types import ModuleType
 
-from onceward.errors import NotFound, Refused
+from onceward.errors import NotFound, OncewardError, Refused
 
 lock = threading.RLock()
 """Held while user code is imported or a graph is built."""
@@ -165,3 +167,15 @@ class _SameFile(MetaPathFinder, Loader):
         assert module.__spec__
         del sys.modules[module.__name__]
         sys.modules[module.__name__] = load(Path(str(module.__spec__.origin)))
+
+
+def explain(error: BaseException) -> str:
+    """One line, with the last line in the user's own code."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return f"{error.filename}:{error.lineno}: {type(error).__name__}: {error.msg}"
+    paths = sysconfig.get_paths()
+    libraries = ("<", str(Path(__file__).parents[1]), paths["stdlib"], paths["purelib"], paths["platlib"])
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith(libraries)]
+    where = f"{frames[-1].filename}:{frames[-1].lineno}: " if frames else ""
+    kind = "" if isinstance(error, OncewardError) else f"{type(error).__name__}: "
+    return where + kind + " ".join(str(error).split())

@@ -1,13 +1,9 @@
-"""LangGraph's loop has a sync and an async form. An engine hides which one a graph needs."""
+"""LangGraph's loop has a sync and an async form. A driver hides which one a graph needs."""
 
-import asyncio
-import os
-import threading
+import inspect
 import traceback
 from collections.abc import Coroutine, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import cache
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
@@ -21,6 +17,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import PregelExecutableTask
 
+from onceward.graphs import event_loop
 from onceward.upstream import (
     AsyncBackgroundExecutor,
     AsyncPregelLoop,
@@ -30,18 +27,12 @@ from onceward.upstream import (
     SyncPregelLoop,
     get_async_callback_manager_for_config,
     get_callback_manager_for_config,
+    runner_module,
 )
 from onceward.util.bridge import AWAITED, INLINE, finish
 
 T = TypeVar("T")
 
-_ASYNC_ONLY = (
-    "No synchronous function provided",
-    "does not support sync invocation",
-    "Synchronous implementation of",
-    "In an sync context async tasks cannot be called",
-    "Cannot invoke a coroutine function synchronously",
-)
 _UNWRITTEN = ("AgentMiddleware.wrap_model_call", "AgentMiddleware.wrap_tool_call")
 _LIBRARIES = ("langchain.", "langsmith.", "deepagents.")
 
@@ -86,28 +77,10 @@ class _AsyncLoopDriver(LoopDriver):
         loop.submit = await loop.stack.enter_async_context(AsyncBackgroundExecutor(loop.config))
 
     def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        with _starting:
-            loop = _event_loop(os.getpid())
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        return event_loop.run(coroutine)
 
 
 SYNC, ASYNC = LoopDriver(), _AsyncLoopDriver()
-_starting = threading.Lock()
-
-
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One per process, because a graph's async clients belong to the loop that first used them."""
-    loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(256, "onceward-blocking"))
-
-    def serve() -> None:
-        while True:
-            with suppress(SystemExit, KeyboardInterrupt):  # one node's exit must not stop every other run
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="onceward-async", daemon=True).start()
-    return loop
 
 
 def needs_async(graph: Pregel[Any, Any, Any, Any]) -> bool:
@@ -124,13 +97,23 @@ def needs_async(graph: Pregel[Any, Any, Any, Any]) -> bool:
 
 
 def asks_for_async(error: BaseException) -> bool:
-    """Tools, and graphs that a node calls, can turn out to be async only when they run."""
+    """Whether something that is async only was called from sync code, going by what raised the error.
+
+    Tools, and graphs that a node calls, can turn out to be async only when they run.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or not isinstance(error, TypeError | RuntimeError):
+        return False
+    code, names = frames[-1].f_code, frames[-1].f_locals
+    if frames[-1].f_globals is vars(runner_module):  # sync code called an async `@task`
+        return inspect.iscoroutinefunction(names.get("func"))
+    owner = names.get("self")
     if isinstance(error, NotImplementedError):
-        frames = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-        if frames[-1:] == ["_run"]:
-            return True
-    known = isinstance(error, TypeError | RuntimeError)
-    return known and any(phrase in str(error) for phrase in _ASYNC_ONLY)
+        # LangChain pairs `invoke` with `ainvoke`, `_run` with `_arun`, and so on.
+        stem = code.co_name.lstrip("_")
+        twin = getattr(type(owner), code.co_name.removesuffix(stem) + "a" + stem, None)
+        return inspect.iscoroutinefunction(twin) or inspect.isasyncgenfunction(twin)
+    return isinstance(owner, RunnableCallable | RunnableLambda) and _async_only(owner)
 
 
 def _async_only(part: Any) -> bool:

@@ -1,51 +1,213 @@
 """A graph, made ready to be stepped."""
 
-from collections.abc import Iterator, Mapping
+import atexit
+import uuid
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
+from copy import copy
+from functools import cached_property, lru_cache
+from typing import Any, Literal
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.cache.base import BaseCache
 from langgraph.pregel import Pregel
-from langgraph.runtime import RunControl, Runtime
+from langgraph.runtime import RunControl, Runtime, ServerInfo
+from langgraph.store.base import BaseStore
 
+from onceward.errors import Fatal, Unstorable
+from onceward.graphs.context import build_context
+from onceward.graphs.factories import RUN, Factory, server_runtime
+from onceward.graphs.idle import Idle
+from onceward.graphs.opening import Opened
 from onceward.graphs.registry import Graphs
+from onceward.state.codec import decode, reading_for
+from onceward.state.frames import Snapshot
+from onceward.state.snapshot import OPTIONS
 from onceward.stepping import patches
 from onceward.stepping.graph_stores import GraphStores
 from onceward.stepping.loops import needs_async
 from onceward.stepping.task_tracking import OURS
 from onceward.storage.ports import Backend
-from onceward.upstream import CONF, CONFIG_KEY_RUNTIME, coerce_context, ensure_config
+from onceward.upstream import CONF, CONFIG_KEY_RUNTIME, ensure_config
+from onceward.util.per_process import PerProcess
 
 Graph = Pregel[Any, Any, Any, Any]
+Access = Literal["threads.read", "threads.update"]
+
+_ASSISTANTS = uuid.UUID("6ba7b821-9dad-11d1-80b4-00c04fd430c8")  # LangGraph's namespace for default ones
+_NOT_MIRRORED = ("__", "checkpoint_", "langgraph_")
 
 
 class PreparedGraph:
-    def __init__(self, name: str, graph: Graph, graphs: Graphs, stores: GraphStores) -> None:
+    holds_resources = False
+    """A context manager is open for the run, so the run had better stay in this process."""
+    _runs_nodes = True
+
+    def __init__(self, name: str, graph: Graph | None, graphs: Graphs, stores: GraphStores) -> None:
         patches.install()
-        self.name, self.graph, self.graphs = name, graph, graphs
-        self.is_async = needs_async(graph)
-        self.store, self.cache = stores.store_for(name, graph), stores.cache_for(name, graph)
+        self.name, self.graphs, self._stores = name, graphs, stores
+        if graph is not None:
+            self.graph = graph
+            self.is_async, self.store, self.cache  # noqa: B018 (refuses now what cannot be made durable)
+
+    @cached_property
+    def graph(self) -> Graph:
+        return self.graphs[self.name]
+
+    @cached_property
+    def is_async(self) -> bool:
+        return needs_async(self.graph)
+
+    @cached_property
+    def store(self) -> BaseStore:
+        return self._stores.store_for(self.name, self.graph)
+
+    @cached_property
+    def cache(self) -> BaseCache[Any] | None:
+        return self._stores.cache_for(self.name, self.graph)
 
     @contextmanager
-    def opened(self, thread_id: str, options: bytes) -> Iterator["PreparedGraph"]:
-        """The graph that one invocation runs. `options` are its run's encoded config and context."""
+    def opened(
+        self, thread_id: str, options: bytes, run_id: str = "", goes_on: Callable[[], bool] = lambda: False
+    ) -> Iterator["PreparedGraph"]:
+        """The graph that one invocation runs. `options` are its run's encoded config and context.
+
+        `goes_on` is asked at the end. If the run goes on, its next invocation here gets the same object.
+        """
         yield self
 
-    def configure(self, thread_id: str, config: Mapping[str, Any] | None, context: Any) -> RunnableConfig:
-        """What `Pregel.stream` sets up before its loop."""
-        given: Any = dict(config or {})
-        given[CONF] = {**given.get(CONF, {}), "thread_id": thread_id, OURS: True}
+    def inspected(
+        self, thread_id: str, snapshot: Snapshot, access: Access = "threads.read"
+    ) -> "PreparedGraph":
+        """The graph with which to read or update the thread whose latest state is `snapshot`."""
+        inspected = copy(self)
+        inspected._runs_nodes = False
+        return inspected
+
+    def configure(
+        self, thread_id: str, config: Mapping[str, Any] | None, context: Any, run_id: str = ""
+    ) -> RunnableConfig:
+        """What LangGraph's server and `Pregel.stream` set up before the loop."""
+        given = self._config(thread_id, config, context, run_id)
+        given[CONF][OURS] = True
         merged = ensure_config(self.graph.config, given)
+        try:
+            context = self._context(self.graph.context_schema, config, context)
+        except Fatal:
+            if self._runs_nodes:
+                raise
+            context = None  # a process that only edits threads need not have the live objects
+        server = ServerInfo(str(merged[CONF]["assistant_id"]), str(merged[CONF]["graph_id"]))
         merged[CONF][CONFIG_KEY_RUNTIME] = Runtime(
-            context=coerce_context(self.graph.context_schema, context),
-            store=self.store,
-            control=RunControl(),
+            context=context, store=self.store, server_info=server, control=RunControl()
         )
         return merged
 
+    def _config(self, thread_id: str, config: Mapping[str, Any] | None, context: Any, run_id: str) -> Any:
+        given = dict(config or {})
+        configurable = given.get(CONF) or {}
+        if not configurable and isinstance(context, Mapping):  # for nodes that were written before contexts
+            configurable = {k: v for k, v in context.items() if not str(k).startswith(_NOT_MIRRORED)}
+        ids = {"graph_id": self.name, "assistant_id": _assistant_id(self.name)}
+        given["metadata"] = dict(given.get("metadata") or {})
+        if run_id and "run_id" not in configurable:
+            ids["run_id"] = run_id
+            # LangGraph would copy it here. A graph with its own checkpointer that a node calls twice would
+            # then take the second call for a reconnection, and drop its input.
+            given["metadata"].setdefault("run_id", None)
+        given[CONF] = {**ids, **configurable, "thread_id": thread_id}
+        return given
+
+    def _context(self, schema: Any, config: Mapping[str, Any] | None, context: Any) -> Any:
+        return build_context(schema, context, self.graphs.context, (config or {}).get(CONF) or {})
+
+
+_idle = PerProcess(Idle[tuple[Opened, PreparedGraph]])
+
+
+@atexit.register
+def close_idle() -> None:
+    """Close what factories opened for runs that are between two steps."""
+    if idle := _idle.peek():
+        idle.expire(0)
+
+
+class _PreparedFactory(PreparedGraph):
+    """Each run gets a graph of its own. This object's own `graph` is the one made with no config."""
+
+    def __init__(self, name: str, factory: Factory, graphs: Graphs, stores: GraphStores) -> None:
+        super().__init__(name, None, graphs, stores)
+        self._factory = factory
+        self._latest: PreparedGraph | None = None
+        self._inspected = lru_cache(32)(self._inspect)
+
+    @contextmanager
+    def opened(
+        self, thread_id: str, options: bytes, run_id: str = "", goes_on: Callable[[], bool] = lambda: False
+    ) -> Iterator[PreparedGraph]:
+        key = self, thread_id, run_id, options
+        kept = _idle().take(key)
+        if kept and kept[0].broken:
+            kept[0].close()
+            kept = None
+        made, prepared = kept or self._open(thread_id, options, run_id, RUN)
+        keep = False
+        try:
+            with made.variables():
+                yield prepared
+            keep = goes_on()
+        finally:
+            if keep:
+                _idle().keep(key, (made, prepared), made.close)
+            else:
+                made.close()
+
+    def inspected(self, thread_id: str, snapshot: Snapshot, access: Access = "threads.read") -> PreparedGraph:
+        return self._inspected(thread_id, snapshot.get(OPTIONS), access).inspected(thread_id, snapshot)
+
+    def _inspect(self, thread_id: str, options: bytes | None, access: Access) -> PreparedGraph:
+        made, prepared = self._open(thread_id, options, "", access)
+        made.close()  # no node will run, so nothing needs what it opened
+        return prepared
+
+    def _open(
+        self, thread_id: str, options: bytes | None, run_id: str, access: str
+    ) -> tuple[Opened, PreparedGraph]:
+        config, context = self._decode(options) if options else (None, None)
+
+        def runtime() -> Any:
+            typed = self._context(self._factory.context_schema, config, context) if access == RUN else None
+            return server_runtime(access, self._stores.shared(), typed)
+
+        made = self._factory.open(self._config(thread_id, config, context, run_id), runtime)
+        prepared = self._latest
+        if made.managed or not prepared or prepared.graph is not made.value:
+            try:
+                prepared = PreparedGraph(self.name, made.value, self.graphs, self._stores)
+            except BaseException:
+                made.close()
+                raise
+            prepared.is_async |= made.awaited  # its clients belong to the event loop
+            prepared.holds_resources = made.managed
+            self._latest = None if made.managed else prepared
+        return made, prepared
+
+    def _decode(self, options: bytes) -> Any:
+        try:
+            with reading_for(self._factory):
+                return decode(options, name="the config and context")
+        except Unstorable:  # the context's class may be defined inside the factory
+            with reading_for(self._factory.classes()):
+                return decode(options, name="the config and context")
+
+
+@lru_cache(256)
+def _assistant_id(graph: str) -> str:
+    return str(uuid.uuid5(_ASSISTANTS, graph))
+
 
 class PreparedGraphs:
-    """Prepares each graph when it is first needed."""
+    """Prepares each graph when it is first needed. A factory is not called until a thread needs it."""
 
     def __init__(self, graphs: Graphs, backend: Backend) -> None:
         self.graphs, self.stores = graphs, GraphStores(graphs, backend)
@@ -53,5 +215,11 @@ class PreparedGraphs:
 
     def __call__(self, name: str) -> PreparedGraph:
         if name not in self._prepared:
-            self._prepared[name] = PreparedGraph(name, self.graphs[name], self.graphs, self.stores)
+            loaded = self.graphs.load(name)
+            prepared = (
+                _PreparedFactory(name, loaded, self.graphs, self.stores)
+                if isinstance(loaded, Factory)
+                else PreparedGraph(name, loaded, self.graphs, self.stores)
+            )
+            self._prepared.setdefault(name, prepared)
         return self._prepared[name]
