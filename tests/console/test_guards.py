@@ -15,11 +15,11 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from google.auth import crypt, jwt
 
 from onceward.backends.google import iap
-from onceward.backends.google.grpc import PerProcess
 from onceward.cloud_run import console as function
 from onceward.console import local, web
 from onceward.errors import Refused
 from onceward.storage.ports import Clock, Unavailable
+from onceward.util.per_process import PerProcess
 from tests.console.shop import order, unreachable, work
 from tests.console.visitor import Page, Visitor
 from tests.support.commands import spawn  # noqa: F401

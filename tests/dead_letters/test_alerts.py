@@ -13,11 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from onceward.alerts import routing
-from onceward.dead_letters import records
 from onceward.dead_letters.consumer import Consumer
 from onceward.errors import Refused
 from onceward.settings import Settings
 from onceward.settings.dead_letters import DeadLetterSettings
+from onceward.util.text import one_line
 from tests.dead_letters import shop
 from tests.dead_letters.receivers import CHANNELS, ROUTING_KEY, Receivers
 from tests.support.commands import until
@@ -338,7 +338,7 @@ def test_hostile_text_arrives_harmless_and_state_not_at_all(receivers, office, c
 
 @given(st.text(st.characters(), max_size=60), st.integers(4, 40))
 def test_any_text_becomes_one_short_line(text, limit):
-    line = records.one_line(text, limit)
+    line = one_line(text, limit)
     assert len(line) <= limit and len(line.splitlines()) <= 1 and b"\0" not in line.encode()
 
 

@@ -16,10 +16,10 @@ from msgspec.structs import replace
 
 from onceward.alerts.delivery import Delivery
 from onceward.backends.google.bigquery import lazy_client
-from onceward.dead_letters import records
 from onceward.emulators.stack import DEAD_LETTERS, PROJECT
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import KeyRange
+from onceward.storage.transactions import transact
 from tests.dead_letters.receivers import CHANNELS, Receivers
 from tests.dead_letters.test_alerts import NASTY
 from tests.support import bigquery
@@ -82,7 +82,7 @@ def delivered(cloud, letter):
             delivery = unpack(row.value, Delivery)
             if delivery.error and delivery.due:
                 hurried = replace(delivery, due=0, error="").write(row.part, row.key, row.version)
-                records.transact(store, lambda it=hurried, was=row: [it] if was in owed() else [])
+                transact(store, lambda it=hurried, was=row: [it] if was in owed() else [])
                 cloud.app.sweep()
         return not owed() and cloud.app.dead_letters.incident(letter.incident).deliveries
 

@@ -6,9 +6,9 @@ import pytest
 
 from onceward import telemetry
 from onceward.archive.chunks import Incomplete
-from onceward.dead_letters import records
 from onceward.dead_letters.records import Letter
 from onceward.errors import NotFound, Refused
+from onceward.storage import records
 from onceward.storage.ports import KeyRange
 
 

@@ -14,15 +14,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from onceward.dead_letters.records import one_line, read, transact, write
-from onceward.runs.model import rank
-from onceward.runs.wakeups import entries
 from onceward.storage.envelope import unpack
+from onceward.storage.layout import DELIVERIES, deliveries_lane, rank
 from onceward.storage.ports import Backend, Conflict, IndexEntry, KeyRange, Mutation, Unavailable
+from onceward.storage.records import read, write
+from onceward.storage.transactions import entries, transact
+from onceward.util.text import one_line
 
 log = logging.getLogger("onceward")
 
-DELIVERIES = "to/"
 LEASE_SECONDS = 60  # several times a channel's timeout
 _LONGEST_WAIT, _REFUSED_WAIT = 300, 900
 _PASS_SECONDS = 40  # ends before the next sweep
@@ -61,11 +61,9 @@ class Delivery(Struct, omit_defaults=True):
     receipt: str = ""
 
     def write(self, part: str, key: str, was: int) -> Mutation:
-        return write(part, key, self, was, lane(channel_of(key)) if self.parcels else None, self.due)
-
-
-def lane(channel: str) -> str:
-    return f"deliveries/{channel}"
+        return write(
+            part, key, self, was, deliveries_lane(channel_of(key)) if self.parcels else None, self.due
+        )
 
 
 def channel_of(key: str) -> str:
@@ -95,8 +93,12 @@ class Courier:
 
     def send_due(self) -> None:
         now = self.clock.now()
-        waiting = [name for name in self.senders if self.store.scan([lane(name)], limit=1, up_to=rank(now))]
-        self._serve({name: entries(self.store, [lane(name)], now) for name in waiting})
+        waiting = [
+            name
+            for name in self.senders
+            if self.store.scan([deliveries_lane(name)], limit=1, up_to=rank(now))
+        ]
+        self._serve({name: entries(self.store, [deliveries_lane(name)], now) for name in waiting})
 
     def send_for(self, parts: Iterable[str]) -> None:
         due: dict[str, list[IndexEntry]] = {}

@@ -7,8 +7,9 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from onceward.alerts import routing
-from onceward.dead_letters.records import MOST, Incident, one_line
+from onceward.alerts.incident import MOST, Incident
 from onceward.settings.dead_letters import DeadLetterSettings
+from onceward.util.text import one_line
 
 KINDS = (
     "retries_exhausted",

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from onceward.dead_letters.records import Incident, Level
+from onceward.alerts.incident import Incident, Level
 from onceward.settings.dead_letters import DeadLetterSettings
 
 LOG = "log"

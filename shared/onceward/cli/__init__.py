@@ -5,9 +5,9 @@ from typing import Any
 
 import click
 
-from onceward.cli.output import safe
 from onceward.errors import OncewardError
 from onceward.storage.ports import Unavailable
+from onceward.util.text import escaped
 
 # name: (module in this package, the command in it, its line in --help)
 COMMANDS = {
@@ -51,11 +51,11 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except OncewardError as error:
-            raise click.ClickException(safe(error)) from error
+            raise click.ClickException(escaped(error)) from error
         except Unavailable as error:
-            raise click.ClickException(safe(f"a service did not answer: {error}")) from error
+            raise click.ClickException(escaped(f"a service did not answer: {error}")) from error
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
-            raise click.ClickException(safe(f"cannot use {error.filename}: {error.strerror}")) from error
+            raise click.ClickException(escaped(f"cannot use {error.filename}: {error.strerror}")) from error
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})

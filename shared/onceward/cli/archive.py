@@ -7,6 +7,7 @@ import click
 
 from onceward.cli import output
 from onceward.cli.options import graph_option, open_app
+from onceward.util.text import escaped
 
 
 @click.command()
@@ -48,7 +49,7 @@ def delete(thread: str, yes: bool, as_json: bool) -> None:
     """Erase THREAD for good: its state, its archive copies, its effects' results and its dead letters."""
     output.show_logs(logging.WARNING)
     if sys.stdin.isatty() and not yes:
-        click.confirm(output.safe(f"Erase thread {thread!r} for good?"), abort=True, err=True)
+        click.confirm(escaped(f"Erase thread {thread!r} for good?"), abort=True, err=True)
     open_app().delete(thread)
     if as_json:
         output.emit({"thread_id": thread, "deleted": True})

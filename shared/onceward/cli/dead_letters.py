@@ -16,7 +16,7 @@ from onceward.cli.options import (
     parse_json,
     threads_option,
 )
-from onceward.cli.work import embedded, finish, require_graph
+from onceward.cli.work import finish, polls, require_graph
 from onceward.errors import Refused
 
 if TYPE_CHECKING:
@@ -262,7 +262,7 @@ def dismiss(name: str, yes: bool, specs: tuple[str, ...], as_json: bool, **who: 
 def _open(specs: tuple[str, ...], name: str, no_wait: bool) -> "App":
     output.divert_prints()
     app = open_app(specs)
-    if embedded(app) and not no_wait:
+    if polls(app) and not no_wait:
         graph = app.dead_letters.find(name).graph
         if graph:
             require_graph(app, graph)

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import logging
-import re
 import sys
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -14,17 +13,12 @@ from typing import Any, Self
 
 import click
 
+from onceward.util.text import escaped
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object per line.")
 
-# Control characters, line separators, direction overrides and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _CELL_WIDTH = 100
 _STDOUT = "onceward.stdout"
-
-
-def safe(text: object) -> str:
-    """One line that cannot steer a terminal. The escapes are JSON's, so JSON text keeps its meaning."""
-    return _UNSAFE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", "\\u007f"), str(text))
 
 
 def plain(value: Any) -> Any:
@@ -50,7 +44,7 @@ def divert_prints() -> None:
 def say(line: str) -> None:
     """Print one line on standard output."""
     context = click.get_current_context(silent=True)
-    click.echo(safe(line), file=context.meta.get(_STDOUT) if context else None)
+    click.echo(escaped(line), file=context.meta.get(_STDOUT) if context else None)
 
 
 def emit(record: Any) -> None:
@@ -59,14 +53,14 @@ def emit(record: Any) -> None:
 
 
 def note(message: object) -> None:
-    click.echo(safe(message), err=True)
+    click.echo(escaped(message), err=True)
 
 
 def _text(value: Any) -> str:
     if isinstance(value, datetime):
         return value.isoformat(" ", "seconds")
     value = plain(value)
-    return safe(
+    return escaped(
         "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     )
 

@@ -8,7 +8,7 @@ import click
 
 from onceward.cli import output, paging
 from onceward.cli.options import actor_options, graph_option, json_object, open_app, threads_option
-from onceward.cli.work import embedded, finish, require_graph, unknown
+from onceward.cli.work import finish, polls, require_graph, unknown
 from onceward.errors import NotFound, OncewardError, Refused
 from onceward.util.typed_json import strict_json
 
@@ -68,7 +68,7 @@ def show(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool)
     actions = [action._asdict() for action in detail.actions()]
     fields = record(app, run)
     if as_json:
-        output.emit(fields | {"effects": effects, "actions": actions})
+        output.emit(fields | {"effects": effects} | ({"actions": actions} if actions else {}))
         return
     values, questions = output.plain(fields.pop("values")), fields.pop("interrupts")
     output.details(fields, as_json=False)
@@ -174,7 +174,7 @@ def _continue(
     output.divert_prints()
     app = open_app(specs)
     current = app.queries.detail(thread)
-    if embedded(app) and not no_wait:
+    if polls(app) and not no_wait:
         require_graph(app, current.graph)
     run = act(app, run_id=current.run_id, **who)  # the turn may have passed during the import
     if no_wait:

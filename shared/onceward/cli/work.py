@@ -46,7 +46,8 @@ def signals_raised() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def embedded(app: "App") -> bool:
+def polls(app: "App") -> bool:
+    """Whether workers find their work in the store. Otherwise a queue pushes it to a deployed function."""
     return app.backend.queue is None
 
 
@@ -62,13 +63,13 @@ def worker(
     """Work in the background. On a signal, hand over the steps in progress and end the process."""
     from onceward.telemetry import process
 
-    process.start("work", metrics_port)
+    process.start("work", metrics_port, app.settings)
     stop = threading.Event()
     ended: Future[None] = Future()
 
     def serve() -> None:
         try:
-            if embedded(app):
+            if polls(app):
                 app.work(until_idle=until_idle, threads=threads, stop=stop)
             ended.set_result(None)
         except BaseException as error:
@@ -109,7 +110,7 @@ def finish(app: "App", runs: Iterable[tuple[str, str]], threads: int, each: Call
             while (run := app.get(thread_id, run_id)).status == "running":
                 if ended.done():
                     ended.result()
-                if run.behind and embedded(app):
+                if run.behind and polls(app):
                     require_graph(app, app.queries.detail(thread_id).graph)
                 app.backend.clock.sleep(pause)
                 pause = min(pause * 1.5, _LOOK_SECONDS)
@@ -133,7 +134,7 @@ def unknown(name: str) -> str:
 
 def prepare(app: "App") -> None:
     """A graph that cannot load stops the worker now, before it costs any run an attempt."""
-    if not embedded(app):
+    if not polls(app):
         raise Refused("on Google Cloud the step function does the work: unset ONCEWARD_SPANNER_DATABASE")
     strangers = sorted(
         {run.graph for run in app.runs(status="running", limit=200) if run.graph not in app.graphs}

@@ -10,12 +10,12 @@ from flask import Flask
 from jinja2 import StrictUndefined
 from markupsafe import Markup
 
-from onceward.dead_letters.records import harmless, one_line
 from onceward.effects.results import library_of
 from onceward.errors import OncewardError
 from onceward.runs.timeline import StepView
 from onceward.state.codec import to_json
 from onceward.storage.ports import Clock
+from onceward.util.text import harmless, one_line
 
 LONGEST = 40_000  # characters in any one place on a page
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from onceward.console.formatting import Unread, attempt, json_text
-from onceward.dead_letters.records import harmless
 from onceward.runs.details import InterruptView
+from onceward.util.text import harmless
 
 _SHOWN = 20_000
 _BUTTONS = 12

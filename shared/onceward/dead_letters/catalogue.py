@@ -5,25 +5,44 @@ from contextlib import suppress
 from typing import Any
 
 from onceward import telemetry
-from onceward.alerts import delivery, messages, routing, sinks
-from onceward.dead_letters import incidents, records, views
+from onceward.alerts import messages, routing
+from onceward.alerts.incident import MOST, Incident
+from onceward.dead_letters import incidents, records, sinks, views
 from onceward.dead_letters.host import Host
-from onceward.dead_letters.records import Incident, Letter, incident_lane, incident_part, letter_part
+from onceward.dead_letters.records import Letter
 from onceward.dead_letters.topic import DIGEST, TICK, TYPE, LocalTopic
 from onceward.dead_letters.views import DeadLetter, DeadLetterDetail, IncidentView
 from onceward.effects.model import read_effects
 from onceward.errors import NotFound, Refused
-from onceward.runs.model import rank, thread_part
 from onceward.runs.paging import entry_at, token_of
 from onceward.runs.views import EffectView, if_it_loads
-from onceward.runs.wakeups import entries
 from onceward.settings.dead_letters import CHANNELS
 from onceward.storage.envelope import unpack
+from onceward.storage.layout import (
+    ACTIONS,
+    CLOSED_LETTERS,
+    DELIVERIES,
+    DOCUMENT,
+    LETTER,
+    LETTER_THREADS,
+    MESSAGE,
+    OPEN_INCIDENTS,
+    OPEN_LETTERS,
+    PASSING_LETTERS,
+    RESOLVED_INCIDENTS,
+    deliveries_lane,
+    incident_lane,
+    incident_part,
+    letter_part,
+    rank,
+    thread_part,
+)
 from onceward.storage.ports import Check, Conflict, Delete, IndexEntry, KeyRange, Mutation, Row
+from onceward.storage.transactions import entries
 from onceward.util.text import one_line
 
 _PRUNED_AT_ONCE = 500
-_OWED = [delivery.lane(name) for name in (*CHANNELS, routing.LOG, sinks.FIRESTORE, sinks.AUDIT)]
+_OWED = [deliveries_lane(name) for name in (*CHANNELS, routing.LOG, sinks.FIRESTORE, sinks.AUDIT)]
 
 
 def _lane(status: str, lanes: dict[str, str]) -> str:
@@ -33,7 +52,7 @@ def _lane(status: str, lanes: dict[str, str]) -> str:
 
 
 def _letter_lane(status: str, incident: str | None) -> str:
-    lane = _lane(status, {"open": records.OPEN, "closed": records.CLOSED})
+    lane = _lane(status, {"open": OPEN_LETTERS, "closed": CLOSED_LETTERS})
     return lane if incident is None else incident_lane(lane, records.checked(incident, "incident"))
 
 
@@ -47,19 +66,19 @@ class Catalogue:
         self.settings = host.settings.dead_letters
 
     def count(self, status: str = "open", incident: str | None = None) -> int:
-        return self.store.count([_letter_lane(status, incident)], limit=records.MOST)
+        return self.store.count([_letter_lane(status, incident)], limit=MOST)
 
-    def count_incidents(self, limit: int = records.MOST) -> int:
+    def count_incidents(self, limit: int = MOST) -> int:
         """Those that are open or recovering."""
-        return self.store.count([records.ACTIVE], limit=limit)
+        return self.store.count([OPEN_INCIDENTS], limit=limit)
 
     def show(self, letter_id: str) -> DeadLetterDetail:
         letter, _ = records.load_letter(self.store, letter_id)
         rows = self.store.read([KeyRange.under(letter_part(letter.id))])
         values = {row.key: row.value for row in rows}
-        if records.DOCUMENT not in values:
+        if DOCUMENT not in values:
             raise NotFound(f"no dead letter {letter_id!r}")
-        actions = [unpack(values[key], records.Action) for key in values if key.startswith(records.ACTIONS)]
+        actions = [unpack(values[key], records.Action) for key in values if key.startswith(ACTIONS)]
         actions.sort(key=lambda it: (it.id != "opened", it.at, it.id == "closed"))
         effects, graph = [], if_it_loads(self.host.prepare, letter.graph)
         if letter.thread_id and letter.run_id:
@@ -67,9 +86,9 @@ class Catalogue:
         return DeadLetterDetail(
             **views.facts(letter),
             runbook=messages.runbook(self.settings, letter.kind),
-            document=unpack(values[records.DOCUMENT], dict[str, Any]),
+            document=unpack(values[DOCUMENT], dict[str, Any]),
             effects=[EffectView.of(record, graph) for record in effects],
-            message=unpack(values[records.MESSAGE], bytes) if records.MESSAGE in values else None,
+            message=unpack(values[MESSAGE], bytes) if MESSAGE in values else None,
             actions=[views.ActionView.of(action) for action in actions],
             deliveries=views.deliveries_in(rows),
         )
@@ -78,7 +97,7 @@ class Catalogue:
         self, status: str = "open", limit: int = 50, after: IncidentView | str | None = None
     ) -> list[IncidentView]:
         """Newest first. "open" takes in the recovering. `after` is the last one, or its position."""
-        lane = _lane(status, {"open": records.ACTIVE, "resolved": records.RESOLVED})
+        lane = _lane(status, {"open": OPEN_INCIDENTS, "resolved": RESOLVED_INCIDENTS})
         page = self.store.scan([lane], limit=limit, after=_start(after), descending=True)
         return self._incidents([entry.part for entry in page])
 
@@ -107,7 +126,7 @@ class Catalogue:
             if documents and part in letters:
                 # The document's source goes first, so that it is not sent again. The row that leads
                 # here goes last, so that an erasure that fails halfway can be repeated.
-                self.store.commit([Delete(KeyRange(part, records.DOCUMENT))])
+                self.store.commit([Delete(KeyRange(part, DOCUMENT))])
                 documents.delete(part.removeprefix(letter_part("")))
             self.store.commit([Delete(KeyRange.under(part))])
         return len(letters)
@@ -115,14 +134,14 @@ class Catalogue:
     def sweep(self) -> None:
         """Measure the queue, drop what is old, and have the topic's consumer do what is due."""
         now, topic = self.backend.clock.now(), self.backend.dead_letters
-        oldest = self.store.scan([records.OPEN], limit=1)
+        oldest = self.store.scan([OPEN_LETTERS], limit=1)
         telemetry.gauge("dead_letter_queue_size", self.count() if oldest else 0)
         telemetry.gauge(
             "onceward_oldest_dead_letter_seconds", max(now - oldest[0].rank / 1e6, 0) if oldest else 0
         )
         if isinstance(topic, LocalTopic):
             topic.check()
-        if topic and self.store.count([records.ACTIVE, *_OWED], limit=1):
+        if topic and self.store.count([OPEN_INCIDENTS, *_OWED], limit=1):
             topic.publish(b"{}", {TYPE: TICK})
         self._prune(now - self.settings.dead_letter_days * 86400)
 
@@ -138,7 +157,7 @@ class Catalogue:
             self.backend.dead_letters.flush()
 
     def _prune(self, before: float) -> None:
-        lanes = [records.CLOSED, records.RESOLVED, records.PASSING]
+        lanes = [CLOSED_LETTERS, RESOLVED_INCIDENTS, PASSING_LETTERS]
         if old := self.store.scan(lanes, limit=_PRUNED_AT_ONCE, up_to=rank(before)):
             mutations: list[Mutation] = []
             for row in self.store.read([KeyRange(entry.part, entry.key) for entry in old]):
@@ -149,15 +168,13 @@ class Catalogue:
 
     def _pruned(self, row: Row) -> Sequence[Delete]:
         """Firestore keeps its document, so the rows by which `erase` finds that must stay."""
-        whole, links = KeyRange.under(row.part), KeyRange.under(row.part, records.THREADS)
-        if row.lane != records.CLOSED or not sinks.to_firestore(self.backend, self.settings):
+        whole, links = KeyRange.under(row.part), KeyRange.under(row.part, LETTER_THREADS)
+        if row.lane != CLOSED_LETTERS or self.backend.services.documents is None:
             return [Delete(whole)]
         return [Delete(whole._replace(stop=links.start)), Delete(whole._replace(start=str(links.stop)))]
 
     def _letters(self, parts: Sequence[str]) -> list[Letter]:
-        rows = {
-            row.part: row.value for row in self.store.read([KeyRange(part, records.LETTER) for part in parts])
-        }
+        rows = {row.part: row.value for row in self.store.read([KeyRange(part, LETTER) for part in parts])}
         return [unpack(rows[part], Letter) for part in parts if part in rows]
 
     def _incidents(self, parts: Sequence[str]) -> list[IncidentView]:
@@ -168,7 +185,7 @@ class Catalogue:
         for own, *sent in (rows[part] for part in parts if part in rows):
             it = unpack(own.value, Incident)
             count = incidents.count_open(self.store, it.id) if it.resolved_at is None else 0
-            episode = delivery.DELIVERIES + incidents.subject(it.episode)
+            episode = DELIVERIES + incidents.subject(it.episode)
             found.append(
                 IncidentView(
                     it.id,

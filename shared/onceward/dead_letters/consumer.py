@@ -7,15 +7,17 @@ from functools import cached_property
 
 import msgspec
 
-from onceward.alerts import destinations, sinks
-from onceward.alerts.delivery import Courier, lane
-from onceward.dead_letters.documents import Prepare
+from onceward.alerts import destinations
+from onceward.alerts.delivery import Courier
+from onceward.dead_letters import sinks
 from onceward.dead_letters.incidents import Escalation
 from onceward.dead_letters.intake import GIVEN_UP, Intake, RunEvent
-from onceward.dead_letters.records import Letter, incident_part, letter_part
+from onceward.dead_letters.records import Letter
 from onceward.dead_letters.topic import DIGEST, TICK, TYPE
 from onceward.runs.outbox import DEAD_LETTER, DEAD_LETTER_CLOSED, RUN_WAITING
+from onceward.runs.views import Prepare
 from onceward.settings import Settings
+from onceward.storage.layout import deliveries_lane, incident_part, letter_part
 from onceward.storage.ports import Backend, Unavailable
 
 
@@ -64,7 +66,7 @@ class Consumer:
         self._courier.send_due()
 
     def seconds_to_next_try(self) -> float:
-        lanes = [lane(channel) for channel in self._courier.senders]
+        lanes = [deliveries_lane(channel) for channel in self._courier.senders]
         owed = self.backend.store.scan(lanes, limit=1)
         return owed[0].rank / 1e6 - self.backend.clock.now() if owed else math.inf
 

@@ -1,23 +1,22 @@
-"""The picture of a dead letter as it was made, which is also its Firestore document.
+"""A dead letter as it was when it was made, which is also its Firestore document.
 
 Users' data is held as JSON text, cut short: a document is limited in size, depth and field names.
 """
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from onceward.dead_letters.records import Letter, harmless, one_line
+from onceward.dead_letters.records import Letter
 from onceward.errors import NotFound
 from onceward.runs.details import RunDetail
 from onceward.runs.model import RunRecord
 from onceward.runs.thread import Thread
-from onceward.runs.views import StoredValue
+from onceward.runs.views import Prepare, StoredValue
 from onceward.state.codec import to_json
 from onceward.storage.ports import Unavailable
-
-Prepare = Callable[[str], object]
+from onceward.util.text import harmless, one_line
 
 # In characters of up to four bytes. With every part at its limit, a document stays under 1 MiB.
 _LARGE, _MEDIUM, _SMALL = 30_000, 10_000, 300

@@ -5,26 +5,26 @@ from datetime import datetime, timedelta
 from itertools import islice
 
 from onceward.alerts import delivery, messages, routing
-from onceward.dead_letters.records import (
-    ACTIVE,
-    CLOSED,
-    INCIDENT,
-    MOST,
-    OPEN,
-    PASSING,
-    Incident,
-    Letter,
-    incident_lane,
-    incident_part,
-    read,
-    transact,
-    write,
-)
-from onceward.runs.model import rank
-from onceward.runs.wakeups import entries
+from onceward.alerts.incident import MOST, Incident
+from onceward.dead_letters.records import Letter
 from onceward.settings.dead_letters import DeadLetterSettings
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import (
+    CLOSED_LETTERS,
+    DELIVERIES,
+    INCIDENT,
+    OPEN_INCIDENTS,
+    OPEN_LETTERS,
+    PASSING_LETTERS,
+    RESOLVED_INCIDENTS,
+    daily_digest_part,
+    incident_lane,
+    incident_part,
+    rank,
+)
 from onceward.storage.ports import Backend, Check, Delete, KeyRange, Mutation, Store
+from onceward.storage.records import read, write
+from onceward.storage.transactions import entries, transact
 
 _EPISODES_KEPT = 10
 
@@ -33,12 +33,18 @@ def load(store: Store, incident_id: str) -> tuple[Incident | None, int]:
     return read(store, incident_part(incident_id), INCIDENT, Incident)
 
 
+def save(incident: Incident, was: int) -> Mutation:
+    resolved = incident.resolved_at
+    lane, at = (OPEN_INCIDENTS, incident.opened_at) if resolved is None else (RESOLVED_INCIDENTS, resolved)
+    return write(incident_part(incident.id), INCIDENT, incident, was, lane, at)
+
+
 def count_open(store: Store, incident_id: str, limit: int = MOST) -> int:
-    return store.count([incident_lane(OPEN, incident_id)], limit=limit)
+    return store.count([incident_lane(OPEN_LETTERS, incident_id)], limit=limit)
 
 
 def active(store: Store) -> Iterator[Incident]:
-    found = entries(store, [ACTIVE])
+    found = entries(store, [OPEN_INCIDENTS])
     while page := [KeyRange(entry.part, entry.key) for entry in islice(found, 200)]:
         yield from (unpack(row.value, Incident) for row in store.read(page))
 
@@ -56,14 +62,14 @@ def join(store: Store, letter: Letter, reasons: list[str], now: float) -> tuple[
         new = Incident(
             letter.incident, letter.graph, letter.kind, letter.cause, letter.id, now, episode, reasons
         )
-        old = KeyRange.under(part, f"{delivery.DELIVERIES}{subject(episode - _EPISODES_KEPT)}/")
-        return new, [new.write(was), Delete(old)]
+        old = KeyRange.under(part, f"{DELIVERIES}{subject(episode - _EPISODES_KEPT)}/")
+        return new, [save(new, was), Delete(old)]
     fresh = [reason for reason in reasons if reason not in found.reasons]
     if not fresh and found.quiet_since is None:
         # An incident is marked quiet before it is resolved, so it cannot be resolved around this letter.
         return found, [Check(part, INCIDENT, was)]
     found.reasons, found.quiet_since = found.reasons + fresh, None
-    return found, [found.write(was)]
+    return found, [save(found, was)]
 
 
 class Escalation:
@@ -78,7 +84,7 @@ class Escalation:
         # Many small incidents can make a backlog together. The largest pages for them all.
         if (
             not any(routing.BACKLOG in each.reasons and each.quiet_since is None for each in found)
-            and self.store.count([OPEN], limit=self.settings.page_open + 1) > self.settings.page_open
+            and self.store.count([OPEN_LETTERS], limit=self.settings.page_open + 1) > self.settings.page_open
         ):
             blamed = max(found, key=lambda each: count_open(self.store, each.id), default=None)
         for incident in found:
@@ -102,7 +108,7 @@ class Escalation:
             self._advance(incident, backlog)
             went_quiet = busy and incident.quiet_since is not None
             owed = self._tell(incident) if incident.quiet_since is None or incident.resolved_at else []
-            return [] if pack(incident) == before else [incident.write(was), *owed]
+            return [] if pack(incident) == before else [save(incident, was), *owed]
 
         transact(self.store, plan)
         if went_quiet:  # perhaps long ago, and the next sweep may be far off
@@ -114,7 +120,7 @@ class Escalation:
         count = count_open(self.store, incident.id, 1 if incident.peak >= steps[-1] else steps[-1])
         if not count:
             if incident.quiet_since is None:
-                last = self.store.scan([incident_lane(CLOSED, incident.id)], limit=1, descending=True)
+                last = self.store.scan([incident_lane(CLOSED_LETTERS, incident.id)], limit=1, descending=True)
                 incident.quiet_since = last[0].rank / 1e6 if last else now
             elif now >= max(incident.quiet_since, incident.retrying_until) + settings.incident_quiet_seconds:
                 incident.resolved_at = now
@@ -152,10 +158,10 @@ class Escalation:
         if not asked:
             due = datetime.combine(local.date(), self.settings.digest_time, local.tzinfo)
             due -= timedelta(days=due > local)  # a worker that runs only at night still sends it
-            if not self.store.scan([OPEN], limit=1, up_to=rank(due.timestamp())):
+            if not self.store.scan([OPEN_LETTERS], limit=1, up_to=rank(due.timestamp())):
                 return
         day = due.date().isoformat()
-        part = f"dd/{day}"
+        part = daily_digest_part(day)
 
         def plan() -> list[Mutation]:
             # By channel, as a process that lacks the channels' settings may have come first.
@@ -166,6 +172,6 @@ class Escalation:
                 return []
             notice = pack(messages.of_digest(self.settings, day, counted))
             owed = [delivery.first(part, "digest", channel, notice, now) for channel in channels]
-            return owed if told else [write(part, "digest", None, 0, PASSING, now), *owed]
+            return owed if told else [write(part, "digest", None, 0, PASSING_LETTERS, now), *owed]
 
         transact(self.store, plan)

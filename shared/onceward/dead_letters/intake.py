@@ -9,36 +9,35 @@ from typing import Annotated, Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
-from onceward.alerts import delivery, messages, routing, sinks
-from onceward.dead_letters import documents, incidents
-from onceward.dead_letters.records import (
+from onceward.alerts import delivery, messages, routing
+from onceward.dead_letters import documents, incidents, sinks
+from onceward.dead_letters.records import UNDELIVERABLE, Action, Letter, belongs
+from onceward.effects.model import digest
+from onceward.runs.model import Failure, RunRecord
+from onceward.runs.thread import Thread, checked_id
+from onceward.runs.views import Prepare
+from onceward.storage.envelope import pack
+from onceward.storage.layout import (
     DOCUMENT,
+    HEAD,
     LETTER,
     MESSAGE,
-    PASSING,
-    UNDELIVERABLE,
-    Action,
-    Letter,
-    belongs,
-    harmless,
+    NOTICE,
+    PASSING_LETTERS,
     letter_part,
-    one_line,
-    read,
-    transact,
-    write,
+    waiting_notice_part,
 )
-from onceward.effects.model import digest
-from onceward.runs.model import HEAD, Failure, RunRecord
-from onceward.runs.thread import Thread, checked_id
-from onceward.storage.envelope import pack
 from onceward.storage.ports import Check, KeyRange, Mutation, Put, Row
+from onceward.storage.records import read, write
+from onceward.storage.transactions import transact
+from onceward.util.text import harmless, one_line
 
 GIVEN_UP = "CloudPubSubDeadLetterSource"  # starts the names of the attributes that Pub/Sub adds
 _Id = Annotated[str, msgspec.Meta(pattern=r"^[\w-]{1,80}\Z")]
 
 
 class RunEvent(msgspec.Struct):
-    """One from `runs.events`."""
+    """One from `runs.outbox`."""
 
     event_id: _Id
     at: float
@@ -65,7 +64,7 @@ class _Look(NamedTuple):
 
 
 class Intake:
-    def __init__(self, escalation: incidents.Escalation, prepare: documents.Prepare) -> None:
+    def __init__(self, escalation: incidents.Escalation, prepare: Prepare) -> None:
         self.escalation, self.prepare = escalation, prepare
         self.backend, self.store, self.settings = escalation.backend, escalation.store, escalation.settings
 
@@ -133,23 +132,21 @@ class Intake:
 
     def waiting(self, event: RunEvent, channels: list[str]) -> str:
         """Returns the part that holds the deliveries."""
-        part, now = f"dw/{event.event_id}", self.backend.clock.now()
+        part, now = waiting_notice_part(event.event_id), self.backend.clock.now()
 
         def plan() -> list[Mutation]:
             _, run = self._run(event)
-            if run is None or run.status != "waiting" or self.store.read([KeyRange(part, "notice")]):
+            if run is None or run.status != "waiting" or self.store.read([KeyRange(part, NOTICE)]):
                 return []
             notice = pack(messages.of_approval(self.settings, event.event_id, event.graph, event.thread_id))
             owed = [delivery.first(part, "approval", channel, notice, now) for channel in channels]
-            return [write(part, "notice", None, 0, PASSING, now), belongs(part, event.thread_id), *owed]
+            return [write(part, NOTICE, None, 0, PASSING_LETTERS, now), belongs(part, event.thread_id), *owed]
 
         transact(self.store, plan)
         return part
 
     def _closing(self, letter: Letter) -> list[Mutation]:
-        return sinks.trail(
-            self.backend, self.settings, letter, Action("closed", letter.how, letter.closed_at or 0)
-        )
+        return sinks.trail(self.backend, letter, Action("closed", letter.how, letter.closed_at or 0))
 
     def _run(self, event: RunEvent) -> tuple[Thread, RunRecord | None]:
         thread = Thread(self.backend, event.thread_id)
@@ -170,7 +167,7 @@ class Intake:
             letter = replace(new, closed_at=found.closed_at, how=found.how) if found else letter
             mutations = [
                 *letter.writes(was),
-                *sinks.trail(self.backend, self.settings, letter, Action("opened", "opened", new.created_at)),
+                *sinks.trail(self.backend, letter, Action("opened", "opened", new.created_at)),
             ]
             if letter.how:
                 mutations += self._closing(letter)
@@ -184,7 +181,7 @@ class Intake:
                 mutations += joining
             if letter.thread_id:
                 mutations.append(belongs(part, letter.thread_id))
-            if sinks.to_firestore(self.backend, self.settings):
+            if self.backend.services.documents is not None:
                 mutations.append(delivery.first(part, DOCUMENT, sinks.FIRESTORE, new.id.encode(), now))
             return [*mutations, Put(Row(part, DOCUMENT, pack(document))), seen.also]
 

@@ -13,10 +13,9 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from onceward.alerts import sinks
-from onceward.dead_letters import incidents, records, views
+from onceward.dead_letters import incidents, records, sinks, views
 from onceward.dead_letters.catalogue import Catalogue
-from onceward.dead_letters.records import Action, Letter, letter_part, transact
+from onceward.dead_letters.records import Action, Letter
 from onceward.dead_letters.views import DeadLetter, IncidentResult
 from onceward.effects.model import digest, read_effects
 from onceward.errors import OncewardError, Refused
@@ -27,13 +26,16 @@ from onceward.runs.thread import Archived, Change, Thread
 from onceward.runs.views import EffectView
 from onceward.state.codec import fingerprint
 from onceward.storage.envelope import unpack
+from onceward.storage.layout import ACTIONS, LETTER, OPEN_LETTERS, incident_lane, letter_part
 from onceward.storage.ports import Check, KeyRange, Mutation
+from onceward.storage.transactions import entries, transact
+from onceward.util.text import one_line
 
 Edit = Callable[[Change, RunRecord], None]
 Progress = Callable[[DeadLetter], object]
 
 _PAGE = 200
-_AT_ONCE = 16  # on Google each run costs several round trips
+_AT_ONCE = 16  # with a remote store, each run costs several round trips
 _SLOWEST_RATE = 0.001
 
 
@@ -116,7 +118,7 @@ class DeadLetters(Catalogue):
                     raise Refused(f"effect {record.id} is already known to be applied, with another result")
             commands.settle(change, run.number, effect_id, verdict, result)
 
-        request = _request("settled", by, why, records.one_line(f"{effect_id or 'the effect'}: {verdict}"))
+        request = _request("settled", by, why, one_line(f"{effect_id or 'the effect'}: {verdict}"))
         return self._act(letter_id, request, edit, once=digest(verdict, effect_id, mark))
 
     def roll_back(self, letter_id: str, *, by: str | None = None, why: str = "") -> DeadLetter:
@@ -158,7 +160,7 @@ class DeadLetters(Catalogue):
             for page in self._pages(incident_id, before):
                 start = self._reserve(incident_id, len(page) / per_second)
                 last_due = start + (len(page) - 1) / per_second
-                yield [(letter, start + place / per_second) for place, letter in enumerate(page)]
+                yield [(letter, start + turn / per_second) for turn, letter in enumerate(page)]
 
         return IncidentResult(*self._each(paced(), retry, progress), views.maybe(last_due))
 
@@ -186,7 +188,7 @@ class DeadLetters(Catalogue):
             nonlocal thread, letter
             letter, was = records.load_letter(self.store, letter_id)
             found, part = letter, letter_part(letter_id)
-            if once and self.store.read([KeyRange(part, records.ACTIONS + once)]):
+            if once and self.store.read([KeyRange(part, ACTIONS + once)]):
                 return []
             if found.closed_at is not None:
                 if once or (found.how, found.correction) != (request.action, request.correction):
@@ -194,9 +196,9 @@ class DeadLetters(Catalogue):
                 return []
 
             def conclude(now: float, closing: bool) -> tuple[Letter, list[Mutation]]:
-                trail = sinks.trail(self.backend, self.settings, found, request.at(now, once or "closed"))
+                trail = sinks.trail(self.backend, found, request.at(now, once or "closed"))
                 if not closing:
-                    return found, [Check(part, records.LETTER, was), *trail]
+                    return found, [Check(part, LETTER, was), *trail]
                 closed = replace(found, closed_at=now, how=request.action, correction=request.correction)
                 return closed, [*closed.writes(was), *trail]
 
@@ -243,15 +245,15 @@ class DeadLetters(Catalogue):
         from onceward.dead_letters.resubmitting import resubmit
 
         def trail(closed: Letter) -> list[Mutation]:
-            return sinks.trail(self.backend, self.settings, closed, request.at(closed.closed_at or 0))
+            return sinks.trail(self.backend, closed, request.at(closed.closed_at or 0))
 
         return DeadLetter(**views.facts(resubmit(self.host, letter, message, due, trail)))
 
     def _pages(self, incident_id: str, before: datetime | None) -> Iterator[list[Letter]]:
         """The cut-off keeps a run that dies again from coming round again."""
-        lane = records.incident_lane(records.OPEN, self.incident(incident_id).id)
+        lane = incident_lane(OPEN_LETTERS, self.incident(incident_id).id)
         cut_off = self.backend.clock.now() if before is None else before.timestamp() + 1e-6
-        found = wakeups.entries(self.store, [lane], cut_off)
+        found = entries(self.store, [lane], cut_off)
         while parts := [entry.part for entry in islice(found, _PAGE)]:
             yield self._letters(parts)
 
@@ -266,7 +268,7 @@ class DeadLetters(Catalogue):
                 return []
             start = max(self.backend.clock.now(), incident.retrying_until)
             incident.retrying_until = start + seconds
-            return [incident.write(was)]
+            return [incidents.save(incident, was)]
 
         transact(self.store, plan)
         return start
@@ -285,7 +287,7 @@ class DeadLetters(Catalogue):
             except OncewardError as error:
                 return str(error)
 
-        with ThreadPoolExecutor(_AT_ONCE if self.backend.queue else 1) as pool:
+        with ThreadPoolExecutor(_AT_ONCE if self.backend.services.remote_store else 1) as pool:
             for page in pages:
                 for (letter, _), outcome in zip(page, pool.map(attempt, page), strict=True):
                     if isinstance(outcome, str):

@@ -1,68 +1,35 @@
 """What is stored about dead letters and incidents.
 
 A dead letter is a part `dl/ID`: the `letter`, its `document`, a `message` kept whole, `a/` actions, and
-rows that only place it in lanes. An incident is a part `di/ID`. Either has `to/` deliveries. Nothing
+rows that only list it in lanes. An incident is a part `di/ID`. Either has `to/` deliveries. Nothing
 keeps a count: lanes are counted, so a storm has no row to queue for.
 """
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
 
 from msgspec import Struct
 
 from onceward.effects.model import digest
 from onceward.errors import NotFound, Refused
-from onceward.runs.model import rank
-from onceward.storage.envelope import pack, unpack
-from onceward.storage.ports import (
-    Conflict,
-    Insert,
-    KeyRange,
-    Mutation,
-    Put,
-    Row,
-    Store,
-    Swap,
-    Unavailable,
-    new_version,
+from onceward.storage.envelope import pack
+from onceward.storage.layout import (
+    CLOSED_LETTERS,
+    LETTER,
+    LETTER_THREADS,
+    MEMBER,
+    OPEN_LETTERS,
+    PASSING_LETTERS,
+    incident_lane,
+    letter_part,
+    rank,
 )
-
-T = TypeVar("T")
-Level = Literal["digest", "notify", "page"]
+from onceward.storage.ports import Mutation, Put, Row, Store
+from onceward.storage.records import read, write
+from onceward.util.text import one_line
 
 UNDELIVERABLE = "undeliverable"
-LETTER, DOCUMENT, MESSAGE, CORRECTED, ACTIONS = "letter", "document", "message", "corrected", "a/"
-INCIDENT, THREADS = "incident", "thread/"
-OPEN, CLOSED, ACTIVE, RESOLVED = "letters/open", "letters/closed", "incidents/open", "incidents/resolved"
-PASSING = "letters/passing"  # parts that no list shows, kept only to recognise a repeat
-MOST = 1_000_000  # counts stop here
 
-_TRIES = 50
 _ID = re.compile(r"[\w-]{1,80}", re.ASCII)
-_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def harmless(text: object, limit: int = 4200) -> str:
-    """At most `limit` characters. Control characters, other than newline and tab, are spelled out."""
-    shown = _CONTROL.sub(lambda found: ascii(found[0])[1:-1], str(text)[: limit + 1])
-    return shown if len(shown) <= limit else shown[: limit - 3] + "..."
-
-
-def one_line(text: object, limit: int = 200) -> str:
-    return " ".join(harmless(text, limit).split())
-
-
-def letter_part(letter_id: str) -> str:
-    return f"dl/{letter_id}"
-
-
-def incident_part(incident_id: str) -> str:
-    return f"di/{incident_id}"
-
-
-def incident_lane(lane: str, incident_id: str) -> str:
-    return f"{lane}/{incident_id}"
 
 
 def thread_lane(thread_id: str) -> str:
@@ -71,29 +38,7 @@ def thread_lane(thread_id: str) -> str:
 
 def belongs(part: str, thread_id: str) -> Put:
     """Lets the part be erased with its thread. A corrected message may belong to two."""
-    return Put(Row(part, THREADS + digest(thread_id), pack(None), 0, thread_lane(thread_id)))
-
-
-def write(part: str, key: str, record: object, was: int, lane: str | None, at: float) -> Insert | Swap:
-    row = Row(part, key, pack(record), new_version(), lane, rank(at))
-    return Swap(row, was) if was else Insert(row)
-
-
-def read(store: Store, part: str, key: str, shape: type[T]) -> tuple[T | None, int]:
-    rows = store.read([KeyRange(part, key)])
-    return (unpack(rows[0].value, shape), rows[0].version) if rows else (None, 0)
-
-
-def transact(store: Store, plan: Callable[[], Sequence[Mutation]]) -> None:
-    """Commit what `plan` makes of a fresh read, again until no other writer gets in between."""
-    for _ in range(_TRIES):
-        try:
-            if mutations := plan():
-                store.commit(mutations)
-        except Conflict:
-            continue
-        return
-    raise Unavailable("too many writers are changing one dead letter or incident")
+    return Put(Row(part, LETTER_THREADS + digest(thread_id), pack(None), 0, thread_lane(thread_id)))
 
 
 class Letter(Struct, frozen=True, omit_defaults=True):
@@ -117,10 +62,12 @@ class Letter(Struct, frozen=True, omit_defaults=True):
 
     def writes(self, was: int) -> list[Mutation]:
         part = letter_part(self.id)
-        lane, at = (OPEN, self.created_at) if self.closed_at is None else (CLOSED, self.closed_at)
+        lane, at = (
+            (OPEN_LETTERS, self.created_at) if self.closed_at is None else (CLOSED_LETTERS, self.closed_at)
+        )
         if not self.incident:
-            return [write(part, LETTER, self, was, PASSING, at)]
-        member = Row(part, "member", pack(None), 0, incident_lane(lane, self.incident), rank(at))
+            return [write(part, LETTER, self, was, PASSING_LETTERS, at)]
+        member = Row(part, MEMBER, pack(None), 0, incident_lane(lane, self.incident), rank(at))
         return [write(part, LETTER, self, was, lane, at), Put(member)]
 
 
@@ -152,31 +99,3 @@ class Action(Struct, frozen=True):
     by: str = ""
     why: str = ""
     detail: str = ""
-
-
-class Incident(Struct, omit_defaults=True):
-    """One for each cause. A cause that comes back after it was resolved starts the next episode."""
-
-    id: str
-    graph: str | None
-    kind: str
-    cause: str
-    example: str
-    """The id of the episode's first dead letter."""
-    opened_at: float
-    episode: int = 1
-    reasons: list[str] = []
-    """Why it pages. Like `peak` they only grow, so an incident does not flap as it is worked off."""
-    peak: int = 0
-    """The highest threshold that its count has reached."""
-    paged_at: float | None = None
-    raised_again: int = 0
-    told: dict[str, str] = {}
-    """By channel, the stage that it was last sent."""
-    retrying_until: float = 0
-    quiet_since: float | None = None
-    resolved_at: float | None = None
-
-    def write(self, was: int) -> Mutation:
-        lane, at = (ACTIVE, self.opened_at) if self.resolved_at is None else (RESOLVED, self.resolved_at)
-        return write(incident_part(self.id), INCIDENT, self, was, lane, at)

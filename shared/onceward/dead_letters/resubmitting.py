@@ -9,22 +9,15 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from onceward.dead_letters.host import Host
-from onceward.dead_letters.records import (
-    CORRECTED,
-    MESSAGE,
-    Letter,
-    belongs,
-    letter_part,
-    load_letter,
-    read,
-    too_late,
-    transact,
-)
+from onceward.dead_letters.records import Letter, belongs, load_letter, too_late
 from onceward.effects.model import digest
 from onceward.errors import OncewardError
 from onceward.runs.start_message import read_start
 from onceward.storage.envelope import pack
+from onceward.storage.layout import CORRECTED, MESSAGE, letter_part
 from onceward.storage.ports import Mutation, Put, Row
+from onceward.storage.records import read
+from onceward.storage.transactions import transact
 
 
 def resubmit(

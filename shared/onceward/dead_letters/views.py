@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from onceward.alerts.delivery import DELIVERIES, Delivery, channel_of
-from onceward.dead_letters.records import Action, Letter, Level, letter_part
-from onceward.runs.model import rank
+from onceward.alerts.delivery import Delivery, channel_of
+from onceward.alerts.incident import Level
+from onceward.dead_letters.records import Action, Letter
 from onceward.runs.paging import token_of
 from onceward.runs.views import EffectView
 from onceward.storage.envelope import unpack
+from onceward.storage.layout import DELIVERIES, letter_part, rank
 from onceward.storage.ports import IndexEntry, Row
 
 

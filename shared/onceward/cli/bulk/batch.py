@@ -15,11 +15,7 @@ from onceward.app import App
 from onceward.cli.bulk.cells import ABSENT, Schema, reader
 from onceward.cli.bulk.rows import BadRow, InputRow
 from onceward.errors import Refused
-from onceward.runs.model import Request, RunInput, input_key, request_part, thread_part
 from onceward.runs.views import Run
-from onceward.state.codec import decode
-from onceward.storage.envelope import unpack
-from onceward.storage.ports import KeyRange
 
 _DERIVED = "onceward-row-"  # starts the request id of a row that has none of its own
 _TOTAL = re.compile(r"(grand |sub-?)?totals?:?|sum:?", re.IGNORECASE)
@@ -201,17 +197,14 @@ def submit_row(app: App, graph: str, input: Any, settings: dict[str, Any]) -> Ru
     try:
         return app.submit(graph, input, **settings)
     except Refused:
-        store, request_id = app.backend.store, settings["request_id"]
-        receipts = store.read([KeyRange(request_part(request_id), "request")])
-        if not receipts or not request_id.startswith(_DERIVED):
+        request_id = settings["request_id"]
+        run = app.queries.request(request_id) if request_id.startswith(_DERIVED) else None
+        if run is None:
             raise
-    request = unpack(receipts[0].value, Request)
-    run = app.get(request.thread_id, request.run_id)
-    for start in store.read([KeyRange(thread_part(request.thread_id), input_key(request.run))]):
-        if _canonical(decode(unpack(start.value, RunInput).input, name="the input")) == _canonical(input):
-            return run
+    if run.input and _canonical(run.input.read()) == _canonical(input):
+        return run
     raise Refused(
-        f"thread {request.thread_id!r} already has this row, but for how a number is written in text, "
+        f"thread {run.thread_id!r} already has this row, but for how a number is written in text, "
         "as when a spreadsheet turns 007 into 7: restore it, or submit it with --batch NAME if it is new"
     )
 

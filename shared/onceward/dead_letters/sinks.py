@@ -4,16 +4,17 @@ from datetime import UTC, datetime
 from typing import Any
 
 from onceward.alerts.delivery import Parcel, Sender, first
-from onceward.dead_letters.records import ACTIONS, DOCUMENT, Action, Letter, letter_part, read
-from onceward.settings.dead_letters import DeadLetterSettings
+from onceward.dead_letters.records import Action, Letter
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import ACTIONS, DOCUMENT, letter_part
 from onceward.storage.ports import Backend, KeyRange, Mutation, Put, Row, Store
+from onceward.storage.records import read
 from onceward.storage.services import Services
 
 FIRESTORE, AUDIT = "firestore", "bigquery"
 
 
-def trail(backend: Backend, settings: DeadLetterSettings, letter: Letter, action: Action) -> list[Mutation]:
+def trail(backend: Backend, letter: Letter, action: Action) -> list[Mutation]:
     """A line of the audit trail, to commit along with what it tells of."""
     part = letter_part(letter.id)
     mutations: list[Mutation] = [Put(Row(part, ACTIONS + action.id, pack(action)))]
@@ -40,10 +41,6 @@ def _audit_row(letter: Letter, action: Action) -> bytes:
             "cause": letter.cause,
         }
     )
-
-
-def to_firestore(backend: Backend, settings: DeadLetterSettings) -> bool:
-    return backend.services.documents is not None
 
 
 def senders(store: Store, services: Services) -> dict[str, Sender]:
