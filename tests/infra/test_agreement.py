@@ -53,7 +53,7 @@ def test_the_code_accepts_every_setting_that_terraform_gives(applied, variables,
         assert {name for name in environment(template) if name.startswith("ONCEWARD_")} <= variables
         with given(template):
             assert Settings.load().spanner_database
-            assert Settings.load().telemetry.otlp_endpoint == export.GOOGLE
+            assert Settings.load().telemetry.otlp_endpoint == export.GOOGLE_OTLP
             if "ONCEWARD_STEP_URL" in os.environ:
                 Settings.load().google.require_queue()
 

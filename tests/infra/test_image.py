@@ -142,7 +142,7 @@ def serves(image, home):
     # One process for the rest, as each would spend a second on the same imports.
     rest = """
 import glob, runpy, onceward
-import onceward.backends.google.otlp, opentelemetry.exporter.prometheus
+import onceward.backends.google.otlp, redis
 import opentelemetry.exporter.otlp.proto.grpc.metric_exporter
 for name in ("sweep", "digest", "archive"):
     runpy.run_path(f"jobs/{name}/main.py", run_name="__main__")

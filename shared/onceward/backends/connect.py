@@ -11,7 +11,7 @@ from typing import Any
 
 from onceward.errors import Refused
 from onceward.settings import Settings
-from onceward.storage.ports import Backend
+from onceward.storage.ports import Backend, Topic
 from onceward.storage.services import (
     ARCHIVE_TABLE,
     AuditTrail,
@@ -51,12 +51,23 @@ def services(settings: Settings) -> Services:
     )
 
 
+def dead_letter_topic(settings: Settings) -> Topic | None:
+    """The topic that another process consumes, if there is one."""
+    return _pubsub(settings.google.dead_letter_topic)
+
+
+def check_queue(settings: Settings) -> None:
+    """Raise now if a step could not be queued. Processes that only read or migrate do without this."""
+    _platform(settings).check_queue()
+
+
 @dataclass(frozen=True)
 class _Platform:
     """A kind of database, and what comes with it."""
 
     backend: Callable[[], Backend]
     services: Services
+    check_queue: Callable[[], None] = lambda: None
 
 
 def _platform(settings: Settings) -> _Platform:
@@ -86,21 +97,20 @@ def _on_google(settings: Settings, database: str) -> _Platform:
     require("google", "ONCEWARD_SPANNER_DATABASE")
 
     def backend() -> Backend:
-        from onceward.backends.google.pubsub import PubSubTopic
         from onceward.backends.google.spanner import SpannerStore
         from onceward.backends.google.tasks import TasksQueue
 
-        google = settings.google
         return Backend(
             SpannerStore(database),
-            queue=TasksQueue(google),  # never None: that would mean that workers poll
-            run_ends=PubSubTopic(google.run_ends_topic) if google.run_ends_topic else None,
-            dead_letters=PubSubTopic(google.dead_letter_topic) if google.dead_letter_topic else None,
+            queue=TasksQueue(settings.google),  # never None: that would mean that workers poll
+            run_ends=_pubsub(settings.google.run_ends_topic),
+            dead_letters=dead_letter_topic(settings),
         )
 
     # There is no archive without a dataset: a file on one machine would be lost to all the others.
     documents = _firestore(f"projects/{database.split('/')[1]}/databases/(default)")
-    return _Platform(backend, Services(documents=documents, audit=_NoAuditTable(), remote_store=True))
+    own = Services(documents=documents, audit=_NoAuditTable(), remote_store=True)
+    return _Platform(backend, own, settings.google.require_queue)
 
 
 class _NoAuditTable:
@@ -108,6 +118,15 @@ class _NoAuditTable:
 
     def append(self, row: Mapping[str, Any]) -> None:
         """Reached only if that function has no table either."""
+
+
+def _pubsub(name: str | None) -> Topic | None:
+    if not name:
+        return None
+    require("google", "A Pub/Sub topic")
+    from onceward.backends.google.pubsub import PubSubTopic
+
+    return PubSubTopic(name)
 
 
 def _bigquery_archive(settings: Settings) -> Table | None:

@@ -5,6 +5,7 @@ from pathlib import Path
 import click
 
 from onceward.cli import output
+from onceward.util.extras import MissingExtra, require
 
 
 @click.command()
@@ -13,14 +14,19 @@ from onceward.cli import output
 def init(folder: Path, as_json: bool) -> None:
     """Write Terraform, the image, cloudbuild.yaml and the entry points beside FOLDER's langgraph.json.
 
-    The installed Onceward is copied in as a wheel, for the image. No file is ever overwritten.
+    The installed Onceward is copied in as a wheel, for the image. Run it again after installing a newer
+    Onceward: it upgrades the files that you have not edited.
     """
     from onceward.cloud_run import scaffold
 
     outcomes = scaffold.init(folder.resolve())
     records = ({"file": name, "outcome": outcome} for name, outcome in outcomes.items())
     output.table(records, ["outcome", "file"], as_json=as_json)
-    if differing := [name for name, outcome in outcomes.items() if outcome == "differs"]:
-        output.note(f"Kept {', '.join(differing)}. To get this version's, move yours away and repeat this.")
+    if differing := [name for name, outcome in outcomes.items() if outcome in ("differs", "mended")]:
+        output.note(f"Kept your {', '.join(differing)}. For this version's, move yours away and repeat.")
     if outcomes["infra/main.tf"] == "written":
         output.note("Next, run: sh infra/setup.sh PROJECT_ID ALERT_EMAIL")
+    try:
+        require("google", "The image has all it needs, but using the deployment from this machine")
+    except MissingExtra as missing:
+        output.note(missing)

@@ -1,19 +1,15 @@
 """The console function. It trusts no network: each request must carry an identity that IAP signed."""
 
-import logging
-
 from flask import Flask, Request, Response
 
 from onceward.app import App
 from onceward.backends.google.iap import HEADER, Verifier
+from onceward.cloud_run.replies import Reply, http_function, reply
 from onceward.console.web import create
-from onceward.errors import OncewardError, Refused
+from onceward.errors import Refused
 from onceward.settings import Settings
-from onceward.storage.ports import Unavailable
-from onceward.telemetry.process import reporting
 from onceward.util.per_process import PerProcess
 
-_log = logging.getLogger("onceward")
 _WHO = "onceward.who"  # no header can set this key of the WSGI environment
 
 
@@ -31,21 +27,10 @@ def _make_site() -> Flask:
 _verifier, _site = PerProcess(_make_verifier), PerProcess(_make_site)
 
 
-def _refuse(status: int, error: Exception) -> Response:
-    _log.warning("answered %d: %s", status, error)
-    return Response(str(error), status, {"X-Content-Type-Options": "nosniff"}, mimetype="text/plain")
-
-
-def console(request: Request) -> Response:
-    with reporting("console"):
-        try:
-            who = _verifier().identity(request.headers.get(HEADER))
-        except Refused as error:
-            return _refuse(403, error)
-        except Unavailable as error:
-            return _refuse(503, error)
-        try:
-            site = _site()
-        except OncewardError as error:
-            return _refuse(500, error)
-        return Response.from_app(site, {**request.environ, _WHO: who})  # type: ignore[return-value]
+@http_function
+def console(request: Request) -> Response | Reply:
+    try:
+        who = _verifier().identity(request.headers.get(HEADER))
+    except Refused as error:
+        return reply(403, str(error))
+    return Response.from_app(_site(), {**request.environ, _WHO: who})  # type: ignore[return-value]

@@ -7,18 +7,17 @@ that would slow the whole subscription: the sweep has the delivery tried again.
 from flask import Request
 
 from onceward.app import App
-from onceward.cloud_run.replies import Reply, reply
+from onceward.cloud_run.replies import Reply, http_function, not_a_post, reply
 from onceward.dead_letters.consumer import Consumer
-from onceward.errors import OncewardError, Refused
+from onceward.errors import Refused
 from onceward.runs.start_message import read_delivery
 from onceward.storage.ports import Unavailable, Wake
-from onceward.telemetry.process import reporting
 from onceward.util.per_process import PerProcess
 
 
 def handle(consumer: Consumer, request: Request) -> Reply:
-    if request.method != "POST":
-        return reply(200, "ready") if request.method in ("GET", "HEAD") else reply(405, "use POST")
+    if answer := not_a_post(request):
+        return answer
     try:
         message = read_delivery(request.headers, request.get_data())  # type: ignore[arg-type]
     except Refused as error:
@@ -40,9 +39,6 @@ def _build() -> Consumer:
 _consumer = PerProcess(_build)
 
 
+@http_function
 def dead_letter(request: Request) -> Reply:
-    with reporting("dead_letter"):
-        try:
-            return handle(_consumer(), request)
-        except OncewardError as error:
-            return reply(500, str(error))
+    return handle(_consumer(), request)

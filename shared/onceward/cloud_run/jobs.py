@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 from onceward.backends.connect import connect
 from onceward.errors import OncewardError
-from onceward.settings import Settings
 from onceward.storage.ports import Unavailable
 from onceward.telemetry.process import reporting
 
@@ -28,7 +27,7 @@ def job(name: str) -> Iterator[None]:
 
 @job("migrate")
 def migrate() -> None:
-    connect(Settings.load()).store.migrate()
+    connect().store.migrate()
     log.info("migrate: the schema is up to date")
 
 

@@ -6,14 +6,19 @@ import io
 import os
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Literal
 
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+
+from onceward.cloud_run import upgrades
 from onceward.errors import Refused
 from onceward.graphs.registry import CONFIG
 
-Outcome = Literal["written", "same", "differs"]
+Outcome = Literal["written", "same", "upgraded", "mended", "differs"]
+"""The last two are files that the user has edited. "mended" changed only the lines that would now fail."""
 
 VENDOR = "infra/vendor"
 _PACKAGE = Path(__file__).parents[1]
@@ -35,19 +40,21 @@ _WHEEL = b"Wheel-Version: 1.0\nGenerator: onceward\nRoot-Is-Purelib: true\nTag: 
 
 
 def init(folder: Path) -> dict[str, Outcome]:
-    """Write each file that is missing. One that exists is never touched."""
+    """Write what is missing, and upgrade what an earlier `init` wrote. A user's edits are never lost."""
     if not (folder / CONFIG).is_file():
         raise Refused(f"{folder} has no {CONFIG}: add one that names your graphs, or go to its folder")
     if any((folder / "infra").glob("*.tf")) and not (folder / "infra/roles.tf").exists():
         raise Refused("infra/ holds other Terraform, which would be applied with Onceward's: rename it")
     files = template()
     name, content = wheel(files)
-    # The image takes exactly one wheel, so one of another version stands in this one's place.
-    there = sorted(path.name for path in (folder / VENDOR).glob("onceward-*.whl"))
-    files[f"{VENDOR}/{there[0] if there else name}"] = content
+    others = _other_wheels(folder / VENDOR, name)
+    written = upgrades.Written(folder)
+    outcomes = {name: _place(folder, name, content, written) for name, content in files.items()}
+    outcomes[f"{VENDOR}/{name}"] = _place_wheel(folder / VENDOR / name, content, others)
     if not os.path.lexists(folder / ".gitignore"):  # .gcloudignore includes it, and fails without it
-        files[".gitignore"] = _GITIGNORE
-    return {name: _place(folder / name, content) for name, content in files.items()}
+        outcomes[".gitignore"] = _place(folder, ".gitignore", _GITIGNORE, written)
+    written.save()
+    return outcomes
 
 
 def template() -> dict[str, bytes]:
@@ -89,13 +96,45 @@ def _digest(data: bytes) -> str:
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
 
 
-def _place(path: Path, content: bytes) -> Outcome:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        with path.open("xb") as file:
-            file.write(content)
-    except FileExistsError:
-        # Git on Windows changes line ends at checkout.
-        same = path.is_file() and path.read_bytes().replace(b"\r\n", b"\n") == content.replace(b"\r\n", b"\n")
-        return "same" if same else "differs"
-    return "written"
+def _place(folder: Path, name: str, content: bytes, written: upgrades.Written) -> Outcome:
+    path = folder / name
+    outcome: Outcome = "written"
+    if os.path.lexists(path):
+        if not path.is_file():
+            return "differs"
+        found = path.read_bytes()
+        if upgrades.fingerprint(found) == upgrades.fingerprint(content):
+            written.add(name, content)
+            return "same"
+        if path.is_symlink():  # its target is the user's, and may be shared
+            return "differs"
+        if not written.unedited(name, found):
+            if (mended := upgrades.mended(name, found)) == found:
+                return "differs"
+            upgrades.write_whole(path, mended)
+            return "mended"
+        outcome = "upgraded"
+    upgrades.write_whole(path, content)
+    written.add(name, content)
+    return outcome
+
+
+def _other_wheels(vendor: Path, name: str) -> list[Path]:
+    """Those that this one replaces. Going back to an older version is left to the user to decide."""
+    others = [path for path in vendor.glob("onceward-*.whl") if path.name != name]
+    for path in others:
+        with suppress(InvalidWheelFilename):
+            if (version := parse_wheel_filename(path.name)[1]) > parse_wheel_filename(name)[1]:
+                raise Refused(f"{VENDOR} holds the newer Onceward {version}: install that, or delete it")
+    return others
+
+
+def _place_wheel(path: Path, content: bytes, others: list[Path]) -> Outcome:
+    """The entry points must match the wheel, and the image takes exactly one, so it is always replaced."""
+    if not others and path.is_file() and path.read_bytes() == content:
+        return "same"
+    outcome: Outcome = "upgraded" if others or path.exists() else "written"
+    upgrades.write_whole(path, content)
+    for other in others:
+        other.unlink()
+    return outcome

@@ -5,18 +5,16 @@ when nothing else has taken responsibility for the message.
 """
 
 import logging
-import threading
 
 from flask import Request
 
 from onceward.app import App
-from onceward.cloud_run.replies import Reply, reply
+from onceward.backends.connect import check_queue, dead_letter_topic
+from onceward.cloud_run.replies import Reply, http_function, not_a_post, reply
 from onceward.cloud_run.shutdown import on_sigterm
 from onceward.errors import NotFound, OncewardError, Refused, Unstorable
 from onceward.runs.start_message import Message, read_delivery, read_start
-from onceward.settings import Settings
 from onceward.storage.ports import Topic, Unavailable, Wake
-from onceward.telemetry.process import reporting
 from onceward.util.per_process import PerProcess
 
 _log = logging.getLogger(__name__)
@@ -32,8 +30,8 @@ class StepFunction:
     def handle(self, request: Request) -> Reply:
         if self._stopping:
             return reply(503, "this process is stopping")
-        if request.method != "POST":
-            return reply(200, "ready") if request.method in ("GET", "HEAD") else reply(405, "use POST")
+        if answer := not_a_post(request):
+            return answer
         try:
             delivery = read_delivery(request.headers, request.get_data())  # type: ignore[arg-type]
         except Refused as error:
@@ -74,31 +72,20 @@ class StepFunction:
 
 def _build() -> StepFunction:
     """Runs after the fork, as the graphs that it imports may open connections of their own."""
-    from onceward.backends.google.pubsub import PubSubTopic
-
-    google = Settings.load().google
-    if Settings.load().spanner_database:
-        google.require_queue()
-    topic = PubSubTopic(google.dead_letter_topic) if google.dead_letter_topic else None
-    function = StepFunction(App(), topic)
-    _built.set()
-    return function
+    app = App()
+    check_queue(app.settings)
+    return StepFunction(app, dead_letter_topic(app.settings))
 
 
 def _stop() -> None:
-    if _built.is_set():
-        _function().stop()
+    if function := _function.peek():
+        function.stop()
 
 
-_built = threading.Event()
 _function = PerProcess(_build)
 on_sigterm(_stop)
 
 
+@http_function
 def step(request: Request) -> Reply:
-    with reporting("step"):
-        try:
-            function = _function()
-        except OncewardError as error:
-            return reply(500, str(error))
-        return function.handle(request)
+    return _function().handle(request)

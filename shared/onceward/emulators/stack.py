@@ -8,6 +8,7 @@ from typing import Self
 from onceward.emulators import servers
 from onceward.emulators.process import LOOPBACK, Server, free_port
 from onceward.errors import OncewardError, Refused
+from onceward.util.extras import require
 
 PROJECT = "onceward-dev"
 RUNS, RUN_ENDS, DEAD_LETTERS = "runs", "run-ends", "agent-dead-letters"
@@ -37,6 +38,7 @@ class Stack:
     """
 
     def __init__(self, functions: int = 1, *, env: Mapping[str, str] | None = None) -> None:
+        require("google", "Running Google's emulators")
         if functions < 1:
             raise Refused("the stack needs at least one function process")
         self.env = dict(env or {})

@@ -6,6 +6,8 @@ from pydantic import Field
 
 from onceward.settings.section import PositiveSeconds, Section
 
+GOOGLE_OTLP = "https://telemetry.googleapis.com"
+
 
 class TelemetrySettings(Section):
     otlp_endpoint: str | None = Field(default=None, pattern=r"^https?://[^/\s]+$")

@@ -19,9 +19,8 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader, MetricExporte
 from opentelemetry.sdk.trace import ReadableSpan, SpanProcessor
 from opentelemetry.sdk.trace.export import SpanExporter, SpanExportResult
 
+from onceward.settings.telemetry import GOOGLE_OTLP
 from onceward.telemetry.recorder import Recorder
-
-GOOGLE = "https://telemetry.googleapis.com"
 
 _TIMEOUT_SECONDS = 2
 _KEPT_SPANS = 10_000
@@ -79,7 +78,7 @@ class Exporter:
         with self._sending:
             if not self._has_news() or (time.monotonic() < self._sent_at + self._interval and not last):
                 return
-            if self._endpoint == GOOGLE:
+            if self._endpoint == GOOGLE_OTLP:
                 time.sleep(max(0, self._sent_at + _SPACING_SECONDS - time.monotonic()))
             self._recorder.fresh = False
             try:
@@ -114,7 +113,7 @@ class Exporter:
     def _exporters(self) -> tuple[MetricExporter, SpanExporter]:
         """Made at the first export, so that a cold start runs its step first."""
         credentials = None
-        if self._endpoint == GOOGLE:  # no other receiver is shown the account's token
+        if self._endpoint == GOOGLE_OTLP:  # no other receiver is shown the account's token
             from onceward.backends.google.otlp import channel_credentials
 
             credentials = channel_credentials()

@@ -1,7 +1,6 @@
 """Turns on what the settings ask for, in a function, a job or a command."""
 
 import os
-import threading
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,10 @@ from typing import TYPE_CHECKING
 from onceward import telemetry
 from onceward.errors import Refused
 from onceward.settings import Settings
+from onceward.settings.telemetry import GOOGLE_OTLP
 from onceward.telemetry import catalog
+from onceward.util.extras import require
+from onceward.util.per_process import PerProcess
 
 if TYPE_CHECKING:
     from opentelemetry.sdk.metrics.export import MetricReader
@@ -19,21 +21,19 @@ if TYPE_CHECKING:
     from onceward.telemetry.export import Exporter
 
 
-_starting = threading.Lock()
-_exporters: "dict[int, Exporter | None]" = {}  # by process, as no thread or channel survives a fork
+_roles: dict[str, None] = {}  # in the order seen: a process that plays several is named for the first
+_exporter = PerProcess(lambda: start(next(iter(_roles))))
 
 
 @contextmanager
 def reporting(role: str) -> Iterator[None]:
     """Wrap a request or a job in this. It starts the recording, and exports at the end if that is due."""
-    if os.getpid() not in _exporters:
-        with _starting:
-            if os.getpid() not in _exporters:
-                _exporters[os.getpid()] = start(role)
+    _roles[role] = None
+    exporter = _exporter()
     try:
         yield
     finally:
-        if exporter := _exporters[os.getpid()]:
+        if exporter:
             exporter.export_if_due()
 
 
@@ -46,6 +46,12 @@ def start(role: str, metrics_port: int | None = None, tree: Settings | None = No
         log_as_json(os.environ.get("GOOGLE_CLOUD_PROJECT"))
     if not settings.otlp_endpoint and metrics_port is None:
         return None
+    if settings.otlp_endpoint:
+        require("otlp", "ONCEWARD_OTLP_ENDPOINT")
+    if settings.otlp_endpoint == GOOGLE_OTLP:
+        require("google", "Google's OTLP endpoint")
+    if metrics_port is not None:
+        require("prometheus", "--metrics-port")
 
     from opentelemetry.sdk.metrics import AlwaysOffExemplarFilter, MeterProvider
     from opentelemetry.sdk.metrics.export import InMemoryMetricReader
@@ -53,9 +59,7 @@ def start(role: str, metrics_port: int | None = None, tree: Settings | None = No
     from opentelemetry.sdk.trace import TracerProvider
     from opentelemetry.trace import NoOpTracerProvider
 
-    from onceward.telemetry.export import GOOGLE, Exporter, Spans
-
-    resource, points, spans = _resource(role), InMemoryMetricReader(), Spans()
+    resource, points = _resource(role), InMemoryMetricReader()
     readers = [] if metrics_port is None else [_scraped(metrics_port)]
     # On Google `job` is a label of the resource, which a point may not repeat.
     views = [View(instrument_name=catalog.JOB_SUCCESS, attribute_keys=set())]
@@ -64,11 +68,15 @@ def start(role: str, metrics_port: int | None = None, tree: Settings | None = No
         resource,
         exemplar_filter=AlwaysOffExemplarFilter(),
         shutdown_on_exit=False,
-        views=views if settings.otlp_endpoint == GOOGLE else (),
+        views=views if settings.otlp_endpoint == GOOGLE_OTLP else (),
     )
     if not settings.otlp_endpoint:
         telemetry.record(meters, NoOpTracerProvider())
         return None
+
+    from onceward.telemetry.export import Exporter, Spans
+
+    spans = Spans()
     tracers = TracerProvider(resource=resource, shutdown_on_exit=False)
     tracers.add_span_processor(spans)
     recorder = telemetry.record(meters, tracers, trace_ratio=settings.trace_ratio)
