@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from onceward.heal.results import Problem, Repair, Unreadable, shorten
-from onceward.heal.rules import dates, envelopes, numbers, units, words
+from onceward.heal.results import Problem, Repair, shorten
+from onceward.heal.rules import envelopes, units, words
 from onceward.heal.rules.words import fold
 from onceward.heal.shapes import NUMBERS, Field, Shape
+from onceward.util.reading import Unreadable, dates, numbers
 
 Path = tuple[str | int, ...]
 

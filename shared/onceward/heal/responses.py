@@ -12,7 +12,8 @@ import msgspec
 from pydantic_core import to_jsonable_python
 
 from onceward.errors import NotApplied
-from onceward.heal.results import Problem, Repair, Unreadable, shorten
+from onceward.heal.results import Problem, Repair, shorten
+from onceward.util.reading import Unreadable
 
 MAX_BODY_BYTES = 10 * 2**20
 MAX_RETRY_AFTER = 3600  # one bad header must not switch a source off for days

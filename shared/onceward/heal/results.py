@@ -59,14 +59,6 @@ class Unhealed(Fatal):
         return list(self.details.get("failure_history", ()))
 
 
-class Unreadable(Exception):
-    """A part of a reply has no reading, or more than one."""
-
-    def __init__(self, kind: str, message: str) -> None:
-        super().__init__(message)
-        self.kind = kind
-
-
 def shorten(value: Any, length: int = _SHOWN) -> str:
     text = value if isinstance(value, str) else str(msgspec.to_builtins(value))
     return (text if len(text) <= length else text[:length] + "…").encode(errors="replace").decode()

@@ -8,8 +8,9 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, to_jsonable_python
 
-from onceward.heal.rules import dates, numbers, units
+from onceward.heal.rules import units
 from onceward.heal.rules.words import fold
+from onceward.util.reading import dates, numbers
 
 NUMBERS = ("int", "float", "decimal")
 _LEAVES = (*NUMBERS, "str", "bool", "date", "datetime")

@@ -10,9 +10,9 @@ from pydantic_core import ErrorDetails, to_jsonable_python
 from onceward.errors import Refused
 from onceward.heal.reader import MAX_PROBLEMS, Path, Reader, dotted, encode
 from onceward.heal.responses import SourceResponse, decode
-from onceward.heal.results import Problem, Repair, Unreadable, shorten
-from onceward.heal.rules import dates
+from onceward.heal.results import Problem, Repair, shorten
 from onceward.heal.shapes import shape_of
+from onceward.util.reading import Unreadable, dates
 
 # By the start of Pydantic's name for the error.
 _KINDS = {

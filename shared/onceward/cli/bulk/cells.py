@@ -2,6 +2,7 @@
 
 import dataclasses
 import datetime
+import math
 import re
 import types
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from typing import (
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
 
+from onceward.util.reading import Unreadable, dates, numbers
 from onceward.util.typed_json import strict_json
 
 ABSENT: Any = object()
@@ -32,7 +34,6 @@ Reader = Callable[[str, str], Any]
 """Takes a cell and its file's delimiter. Raises ValueError."""
 
 _DATES = (datetime.date, datetime.datetime, datetime.time)
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d{1,3})?")
 
 
 class Schema:
@@ -104,7 +105,7 @@ def reader(hint: Any) -> Reader:
                 return one(cell.strip(), delimiter)
             except ValidationError as error:
                 problem = error.errors()[0]["msg"]
-            except (ValueError, RecursionError) as error:
+            except (ValueError, Unreadable, RecursionError) as error:
                 problem = str(error)
         raise ValueError(f"{cell[:40]!r}: {problem}")
 
@@ -127,8 +128,8 @@ def _reader(hint: Any) -> Reader:
         return lambda cell, delimiter: adapter.validate_python(_number(cell, delimiter, whole=hint is int))
 
     def read(cell: str, _: str) -> Any:
-        if hint in _DATES and (_NUMBER.fullmatch(cell) or not re.match(r"\d{4}-|\d\d:", cell)):
-            raise ValueError("write dates and times as in 2026-06-25 or 2026-06-25T14:30:00")
+        if hint in _DATES:
+            return adapter.validate_python(_date_or_time(cell, hint))
         if cell[0] in "[{":
             return adapter.validate_python(strict_json.decode(cell))
         return adapter.validate_python(cell)
@@ -146,16 +147,20 @@ def _one_of(values: dict[str, Any]) -> Reader:
 
 
 def _number(cell: str, delimiter: str, *, whole: bool) -> str:
-    """The number without a spreadsheet's separators, where they have one reading."""
-    if three := re.fullmatch(r"[+-]?[1-9]\d{0,2}([.,])\d{3}", cell):
-        if three[1] == "," or whole or delimiter != ",":
-            raise ValueError(
-                "the mark could be a decimal point or a thousands separator: leave out the latter"
-            )
-    elif grouped := re.fullmatch(r"[+-]?[1-9]\d{0,2}([.,' \xa0\u202f])\d{3}(\1\d{3})*((?!\1)[.,]\d+)?", cell):
-        cell = cell.replace(grouped[1], "")
-    if not _NUMBER.fullmatch(cell := cell.replace(",", ".")):
-        raise ValueError("expected a plain number, such as 1234.50")
-    if abs(float(cell)) == float("inf"):
+    found = numbers.readings(cell)
+    # A spreadsheet that puts commas between cells writes a decimal point, so there "1.234" is no thousand.
+    if cell in found and delimiter == "," and not whole:
+        found = {cell}
+    number = numbers.only_reading(found)
+    if math.isinf(float(number)):
         raise ValueError("too large")
-    return cell
+    return number
+
+
+def _date_or_time(cell: str, hint: type) -> str:
+    """In ISO 8601. A bare number is refused: it could be a spreadsheet's serial day, or seconds."""
+    if re.match(r"\d{4}-|\d\d:", cell):
+        return cell
+    if hint is datetime.time or numbers.readings(cell):
+        raise ValueError("write dates and times as in 2026-06-25 or 2026-06-25T14:30:00")
+    return dates.read_date(cell) if hint is datetime.date else dates.read_moment(cell)

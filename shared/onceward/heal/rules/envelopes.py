@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from onceward.heal.results import Unreadable
 from onceward.heal.rules.words import fold, split
+from onceward.util.reading import Unreadable
 
 _DEEPEST = 8
 _FLAGS = {"success", "succeeded", "successful", "issuccess", "ok"}

@@ -7,9 +7,9 @@ from decimal import Context, Decimal
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from onceward.heal.results import Unreadable
-from onceward.heal.rules.numbers import read_number
-from onceward.heal.rules.words import fold, narrow, split
+from onceward.heal.rules.words import fold, split
+from onceward.util.reading import Unreadable, narrow
+from onceward.util.reading.numbers import read_number
 
 METADATA = "onceward_unit"
 _AS_IT_IS = (Decimal(1), Decimal(0))

@@ -6,13 +6,9 @@ from difflib import SequenceMatcher
 from functools import lru_cache
 from typing import Any
 
-from onceward.heal.results import Unreadable
+from onceward.util.reading import Unreadable, narrow
 
 _LONGEST_NAME = 100
-# Only the full-width forms: Unicode's wider folding would also read "10²" as "102".
-_NARROW = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | dict.fromkeys(
-    map(ord, "\u3000\xa0\u202f\u2009"), 0x20
-)
 # A separator counts at either end ("A-", "_id") and between digits ("1.5").
 _SEPARATOR = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=[^\W_])|(?<=\d)[\s_.-]+(?=[^\W\d_])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
@@ -21,10 +17,6 @@ _FILLER = frozenset(
     | {"url", "link", "value", "amount", "text", "flag"}
 )
 _TRUTHS = {"true": True, "yes": True, "false": False, "no": False}
-
-
-def narrow(text: str) -> str:
-    return text.translate(_NARROW).strip()
 
 
 def fold(text: str) -> str:

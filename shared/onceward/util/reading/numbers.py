@@ -4,10 +4,10 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from onceward.heal.results import Unreadable
-from onceward.heal.rules.words import narrow
+from onceward.util.reading import Unreadable, narrow
 
 PLAIN = re.compile(r"-?\d+(\.\d+)?([eE][+-]?\d{1,3})?", re.ASCII)
+_SCIENTIFIC = re.compile(r"[+-]?(\d+(\.\d+)?|\.\d+|\d,\d+)[eE][+-]?\d{1,3}", re.ASCII)
 _LARGEST_EXPONENT = 300
 
 
@@ -18,12 +18,12 @@ def _style(group: str, point: str) -> tuple[re.Pattern[str], str, str]:
     return re.compile(rf"[+-]?({whole}({p}\d+)?|{p}\d+)", re.ASCII), group, point
 
 
-_STYLES = [_style(*marks) for marks in (",.", ".,", " .", " ,", "'.", "\u2019.")]
+_STYLES = [_style(*marks) for marks in (",.", ".,", " .", " ,", "'.", "',", "\u2019.")]
 
 
 def read_number(value: Any) -> Decimal:
     if isinstance(value, str) and len(value) <= 100:
-        number = _from_text(narrow(value).replace("\u2212", "-"))
+        number = Decimal(only_reading(readings(value)))
     elif type(value) in (int, float, Decimal):
         number = Decimal(repr(value) if isinstance(value, float) else value)
     else:
@@ -33,16 +33,21 @@ def read_number(value: Any) -> Decimal:
     return number
 
 
-def _from_text(text: str) -> Decimal:
-    readings = {
-        Decimal(text.replace(group, "").replace(point, "."))
+def readings(text: str) -> set[str]:
+    """Every number that the text could mean, in Python's spelling. "1,234" gives "1234" and "1.234"."""
+    text = narrow(text).replace("\u2212", "-")
+    if _SCIENTIFIC.fullmatch(text):
+        return {text.replace(",", ".")}
+    return {
+        text.replace(group, "").replace(point, ".")
         for pattern, group, point in _STYLES
         if pattern.fullmatch(text)
     }
-    if len(readings) > 1:
+
+
+def only_reading(found: set[str]) -> str:
+    if len(found) > 1:
         raise Unreadable("number_format", "the separator could mark thousands or decimals")
-    if readings:
-        return readings.pop()
-    if PLAIN.fullmatch(text):
-        return Decimal(text)
-    raise Unreadable("number_format", "expected a number")
+    if not found:
+        raise Unreadable("number_format", "expected a number")
+    return next(iter(found))

@@ -6,12 +6,11 @@ from datetime import UTC, date, datetime, time, timedelta, timezone
 from decimal import Decimal
 from typing import Any
 
-from onceward.heal.results import Unreadable
-from onceward.heal.rules.words import narrow
+from onceward.util.reading import Unreadable, narrow
 
 # Not the year 1, which is how Go and .NET say "no date".
 ISO_DATE = re.compile(r"(?!0001)\d{4}-\d\d-\d\d", re.ASCII)
-ISO_MOMENT = re.compile(  # not "2026-06-25 09:00-11:00", which may be a span
+ISO_MOMENT = re.compile(  # not "2026-06-25 09:00-11:00", which may be a period
     ISO_DATE.pattern + r"(T| (?!\d\d:\d\d-))\d\d:\d\d(:\d\d(\.\d+)?)?(Z|[+-]\d\d:?\d\d)?", re.ASCII
 )
 _CLOCK = re.compile(
