@@ -75,7 +75,7 @@ def test(venv: str, *arguments: str) -> None:
     graphs = Graphs.from_file()
     for name in graphs:
         try:
-            graphs[name]
+            graphs.load(name)
         except OncewardError as error:
             if isinstance(error.__cause__, ImportError | SyntaxError | OncewardError):
                 sys.exit(str(error))

@@ -94,7 +94,8 @@ def test_a_plain_install_is_light_and_runs_the_readme(request, source):
             while not (
                 url := re.search(r"http://127\.0\.0\.1:\d+", said)
             ):  # printed once the port is its own
-                assert (line := process.stderr.readline()), said
+                line = process.stderr.readline()
+                assert line, said
                 said += line
             page = httpx.get(f"{url[0]}/runs", timeout=60, trust_env=False)
             assert page.status_code == 200 and "A-1" in page.text
@@ -111,9 +112,9 @@ def test_a_plain_install_is_light_and_runs_the_readme(request, source):
         ("archive", "BIGQUERY_DATASET=p.d", "google"),
         ("sweep", "FIRESTORE_DATABASE=projects/p/databases/d", "google"),
         ("sweep", "AUDIT_TABLE=p.d.t", "google"),
-        ("breakers list", "CACHE_BUCKET=b", "google"),
+        ("breakers", "CACHE_BUCKET=b", "google"),
         ("dev --emulators", "RETRIES=0", "google"),
-        ("breakers list", "REDIS_URL=unix://no-such-socket", "redis"),
+        ("breakers", "REDIS_URL=unix://no-such-socket", "redis"),
         ("work --until-idle", "OTLP_ENDPOINT=http://127.0.0.1:0", "otlp"),
         ("work --until-idle --metrics-port 65535", "RETRIES=0", "prometheus"),
     ],

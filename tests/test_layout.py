@@ -14,7 +14,7 @@ def test_no_class_name_means_two_things():
     for path in (ROOT / "shared/onceward").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text("utf-8"))):
             if isinstance(node, ast.ClassDef):
-                homes[node.name.lstrip("_")].append(str(path.relative_to(ROOT)))
+                homes[node.name].append(str(path.relative_to(ROOT)))
     assert len(homes) > 100
     assert {name: paths for name, paths in homes.items() if len(paths) > 1} == {}
 

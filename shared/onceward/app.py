@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from onceward import telemetry
-from onceward.backends.connect import connect
+from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.topic import in_process
 from onceward.errors import NotFound
 from onceward.graphs.registry import Graphs
@@ -57,7 +57,7 @@ class App:
                 Graphs.from_file(settings.graphs if settings else None) if graphs is None else Graphs(graphs)
             )
         self.graphs, graphs.context = graphs, context
-        self.settings = settings or (backend and backend.services.settings) or Settings.load()
+        self.settings = settings or settings_of(backend)
         self.backend = connect(self.settings, backend)
         if backend is None:
             self.backend = in_process(self.backend, self.prepare)

@@ -88,7 +88,9 @@ def test_googles_limits_are_kept(receiver, monkeypatch):
     text = """
 from onceward.backends.google import otlp
 from onceward.telemetry import export
-export.GOOGLE_OTLP, export._SPACING_SECONDS = os.environ["ONCEWARD_OTLP_ENDPOINT"], 1
+from onceward.telemetry import process
+export.GOOGLE_OTLP = process.GOOGLE_OTLP = os.environ["ONCEWARD_OTLP_ENDPOINT"]
+export._SPACING_SECONDS = 1
 otlp.channel_credentials = lambda: None
 with reporting("sweep"):
     telemetry.gauge("onceward_job_last_success_seconds", 7, job="sweep")

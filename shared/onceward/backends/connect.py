@@ -30,11 +30,15 @@ def connect(settings: Settings | None = None, given: Backend | None = None) -> B
 
     With `given`, its store, queue, topics and clock are kept, and only the other services are built.
     """
-    built_from = given.services.settings if given else None
-    if given and built_from and settings in (None, built_from):
+    settings = settings or settings_of(given)
+    if given and given.services.settings == settings:
         return given
-    settings = settings or Settings.load()
     return replace(given or _platform(settings).backend(), services=services(settings))
+
+
+def settings_of(backend: Backend | None) -> Settings:
+    """Those that the back end was built from, or else the environment's."""
+    return (backend and backend.services.settings) or Settings.load()
 
 
 def services(settings: Settings) -> Services:

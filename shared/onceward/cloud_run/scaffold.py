@@ -15,7 +15,7 @@ from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 
 from onceward.cloud_run import upgrades
 from onceward.errors import Refused
-from onceward.graphs.registry import CONFIG
+from onceward.graphs.project import CONFIG
 
 Outcome = Literal["written", "same", "upgraded", "mended", "differs"]
 """The last two are files that the user has edited. "mended" changed only the lines that would now fail."""

@@ -10,10 +10,10 @@ import msgspec
 from onceward.alerts import destinations
 from onceward.alerts.delivery import Courier
 from onceward.dead_letters import sinks
+from onceward.dead_letters.attributes import DIGEST, TICK, TYPE
 from onceward.dead_letters.incidents import Escalation
 from onceward.dead_letters.intake import GIVEN_UP, Intake, RunEvent
 from onceward.dead_letters.records import Letter
-from onceward.dead_letters.topic import DIGEST, TICK, TYPE
 from onceward.runs.outbox import DEAD_LETTER, DEAD_LETTER_CLOSED, RUN_WAITING
 from onceward.runs.views import Prepare
 from onceward.settings import Settings

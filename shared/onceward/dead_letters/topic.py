@@ -9,9 +9,11 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from onceward.backends.connect import connect
+from onceward.backends.connect import connect, settings_of
+from onceward.dead_letters.attributes import DIGEST as DIGEST
+from onceward.dead_letters.attributes import TICK as TICK
+from onceward.dead_letters.attributes import TYPE as TYPE
 from onceward.errors import OncewardError
-from onceward.settings import Settings
 from onceward.storage.ports import Backend, Unavailable
 
 if TYPE_CHECKING:
@@ -19,8 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("onceward")
 
-TYPE = "onceward_event"  # the attribute
-TICK, DIGEST = "tick", "digest"  # the sweep and the digest job ask the consumer to do what is due
 
 _PAUSE_SECONDS = 0.2  # between passes, so that a storm does not keep one going
 _PATIENCE_SECONDS = 20  # enough for three more tries, before a program that has ended is let go
@@ -41,7 +41,7 @@ class LocalTopic:
     """
 
     def __init__(self, backend: Backend, prepare: Callable[[str], object]) -> None:
-        self._arguments = backend, prepare, backend.services.settings or Settings.load()
+        self._arguments = backend, prepare, settings_of(backend)
         self._lock = threading.Condition()
         self._sender: threading.Thread | None = None
         self._again = False

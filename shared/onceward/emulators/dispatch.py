@@ -27,7 +27,7 @@ def backoff(config: Any, retries: int) -> float:
 
 
 @dataclass(order=True)
-class _Held:
+class _QueuedTask:
     due: float
     task: Any = field(compare=False)
     named: bool = field(compare=False)
@@ -41,8 +41,8 @@ class Dispatcher:
         self.queue = queue
         self._front = front
         self._changed = threading.Condition()
-        self._held: dict[str, _Held] = {}
-        self._timers: list[_Held] = []
+        self._held: dict[str, _QueuedTask] = {}
+        self._timers: list[_QueuedTask] = []
         self._taken_until: dict[str, float] = {}
         self._senders = ThreadPoolExecutor(queue.rate_limits.max_concurrent_dispatches or 1000)
         threading.Thread(target=self._keep_time, daemon=True).start()
@@ -52,26 +52,26 @@ class Dispatcher:
         with self._changed:
             if task.name in self._held or self._taken_until.get(task.name, 0) > time.time():
                 return False
-            held = self._held[task.name] = _Held(seconds(task.schedule_time), task, named)
-            self._schedule(held)
+            queued = self._held[task.name] = _QueuedTask(seconds(task.schedule_time), task, named)
+            self._schedule(queued)
             return True
 
     def remove(self, name: str) -> bool:
         with self._changed:
-            held = self._held.pop(name, None)
-            if held is not None and held.named:
+            queued = self._held.pop(name, None)
+            if queued is not None and queued.named:
                 self._taken_until[name] = time.time() + _NAME_SECONDS
-            return held is not None
+            return queued is not None
 
     def tasks(self) -> dict[str, Any]:
         with self._changed:
-            return {name: held.task for name, held in self._held.items()}
+            return {name: queued.task for name, queued in self._held.items()}
 
-    def _schedule(self, held: _Held) -> None:
-        if held.due <= time.time():
-            self._senders.submit(self._send, held)
+    def _schedule(self, queued: _QueuedTask) -> None:
+        if queued.due <= time.time():
+            self._senders.submit(self._send, queued)
         else:
-            heapq.heappush(self._timers, held)
+            heapq.heappush(self._timers, queued)
             self._changed.notify()
 
     def _keep_time(self) -> None:
@@ -83,37 +83,37 @@ class Dispatcher:
                 else:
                     self._senders.submit(self._send, heapq.heappop(self._timers))
 
-    def _send(self, held: _Held) -> None:
-        task, http = held.task, held.task.http_request
-        if self._held.get(task.name) is not held:
+    def _send(self, queued: _QueuedTask) -> None:
+        task, http = queued.task, queued.task.http_request
+        if self._held.get(task.name) is not queued:
             return  # deleted while it waited
         facts = {
             "QueueName": self.queue.name.rpartition("/")[2],
             "TaskName": task.name.rpartition("/")[2],
-            "TaskETA": held.due,
+            "TaskETA": queued.due,
             "TaskRetryCount": task.dispatch_count,
-            "TaskExecutionCount": held.executions,
-            "TaskPreviousResponse": held.last_status,
+            "TaskExecutionCount": queued.executions,
+            "TaskPreviousResponse": queued.last_status,
         }
         headers = {f"X-CloudTasks-{name}": str(fact) for name, fact in facts.items() if fact is not None}
         headers = {**http.headers, **headers, "User-Agent": "Google-Cloud-Tasks"}
-        held.first_sent = held.first_sent or time.time()
+        queued.first_sent = queued.first_sent or time.time()
         task.dispatch_count += 1
         method = HttpMethod(http.http_method or HttpMethod.POST).name
         status = self._front.send(
             method, http.url, headers, http.body, seconds(task.dispatch_deadline) or 600
         )
-        if (status is not None and 200 <= status < 300) or self._exhausted(held):
+        if (status is not None and 200 <= status < 300) or self._exhausted(queued):
             self.remove(task.name)
             return
-        held.last_status = status
-        held.executions += status is not None and status < 500
-        held.due = time.time() + backoff(self.queue.retry_config, task.dispatch_count - 1)
-        task.schedule_time.FromNanoseconds(int(held.due * 1e9))
+        queued.last_status = status
+        queued.executions += status is not None and status < 500
+        queued.due = time.time() + backoff(self.queue.retry_config, task.dispatch_count - 1)
+        task.schedule_time.FromNanoseconds(int(queued.due * 1e9))
         with self._changed:
-            self._schedule(held)
+            self._schedule(queued)
 
-    def _exhausted(self, held: _Held) -> bool:
+    def _exhausted(self, queued: _QueuedTask) -> bool:
         config = self.queue.retry_config
-        out_of_attempts: bool = 0 < (config.max_attempts or 100) <= held.task.dispatch_count
-        return out_of_attempts and time.time() - held.first_sent >= seconds(config.max_retry_duration)
+        out_of_attempts: bool = 0 < (config.max_attempts or 100) <= queued.task.dispatch_count
+        return out_of_attempts and time.time() - queued.first_sent >= seconds(config.max_retry_duration)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import msgspec
 from zstandard import ZstdError
 
-from onceward.backends.connect import connect, services
+from onceward.backends.connect import connect, services, settings_of
 from onceward.errors import OncewardError
 from onceward.heal.boards import MemoryBoard, StoreBoard
 from onceward.heal.cache_backup import CacheBackup
@@ -40,7 +40,8 @@ class BoardClient:
     """While the shared board is away, it uses one in this process's memory."""
 
     def __init__(self, services: Services, store: Store | None, clock: Clock) -> None:
-        self._tree = services.settings or Settings.load()
+        assert services.settings is not None
+        self._tree = services.settings
         self.settings, self.retry_seconds = self._tree.healing, self._tree.retry_seconds
         self.clock = clock
         self.backup = CacheBackup(services.cache_backup) if services.cache_backup else None
@@ -134,4 +135,4 @@ _client = lru_cache(16)(BoardClient)
 @lru_cache(16)
 def _services_of(environment: object) -> Services:
     """The argument is only the cache's key."""
-    return services(Settings.load())
+    return services(settings_of(None))

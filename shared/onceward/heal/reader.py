@@ -11,7 +11,7 @@ from onceward.heal.results import Problem, Repair, shorten
 from onceward.heal.rules import envelopes, units, words
 from onceward.heal.rules.words import fold
 from onceward.heal.shapes import NUMBERS, Field, Shape
-from onceward.util.reading import Unreadable, dates, numbers
+from onceward.util.reading import Unreadable, dates, narrow, numbers
 
 Path = tuple[str | int, ...]
 
@@ -38,7 +38,7 @@ def _context(record: dict[str, Any]) -> list[_Context]:
     return [_Context(labels, {units.in_name(key)[0] for key in record})] if labels else []
 
 
-class Reader:
+class ReplyReader:
     def __init__(self, asked: Mapping[Path, Any], unions: int = 0) -> None:
         self.asked = asked
         self.matched = {path[:-1] for path in asked}
@@ -112,7 +112,7 @@ class Reader:
             return self._repaired("identity", path, value, asked)
         if not isinstance(value, str):  # a number has lost its leading zeros
             raise Unreadable("type_mismatch", "expected text")
-        if value != (tidy := words.narrow(value)) and not shape.accepts(encode(value)):
+        if value != (tidy := narrow(value)) and not shape.accepts(encode(value)):
             return self._repaired("text_format", path, value, tidy) if tidy else value
         return value
 
@@ -149,7 +149,7 @@ class Reader:
         doubts: list[Problem] = []
         clean = []
         for member in shape.parts:
-            trial = Reader(self.asked, self.unions + 1)
+            trial = ReplyReader(self.asked, self.unions + 1)
             trial.outer = self.outer
             reading = trial.read(member, value, path)
             if trial.problems:
@@ -300,7 +300,7 @@ class Reader:
         for field in shape.fields:
             if (here := (*path, field.name)) in self.asked:
                 for key in record:
-                    trial = Reader(self.asked)
+                    trial = ReplyReader(self.asked)
                     if _names(field, key) and record[key] is not None:
                         reading = trial.read(field.shape, record[key], here)
                         if not trial.problems and str(reading) != str(self.asked[here]):

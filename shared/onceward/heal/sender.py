@@ -10,7 +10,7 @@ from onceward.errors import Fatal
 from onceward.heal import responses
 from onceward.heal.progress import Choice, Strategy
 from onceward.heal.responses import SourceResponse
-from onceward.heal.spec import HealingSpec, Source, label
+from onceward.heal.spec import HealingSpec, ToolSource, label
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import KeyRange
 from onceward.util.bridge import Bridge
@@ -75,7 +75,7 @@ class ChoiceSender:
             self.position.check()  # the source may have swallowed a halt
         return reply
 
-    def _keywords(self, source: Source, choice: Choice, arguments: Mapping[str, Any]) -> dict[str, Any]:
+    def _keywords(self, source: ToolSource, choice: Choice, arguments: Mapping[str, Any]) -> dict[str, Any]:
         asked = self.spec.complete(arguments)
         # A backup need not know the primary's tunable parameters, but gets the rest of the question.
         given = {k: v for k, v in arguments.items() if source.takes(k) or k not in self.spec.tunable}

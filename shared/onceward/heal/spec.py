@@ -82,7 +82,7 @@ def _module(function: Any) -> str:
     return f"{package}.{file}" if package else file
 
 
-class Source:
+class ToolSource:
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise Refused(f"a source must be a function, not {type(function).__name__}")
@@ -135,13 +135,13 @@ class HealingSpec:
         critic: Any,
         name: str | None,
     ) -> None:
-        sources = [Source(function) for function in functions]
+        sources = [ToolSource(function) for function in functions]
         self.primary = sources[0]
         if name:
             if "@" in name:
                 raise Refused("name cannot hold an @")
             self.primary.name, self.primary.origin, self.primary.settings = name, "", []
-        self.sources: dict[str, Source] = {}
+        self.sources: dict[str, ToolSource] = {}
         for position, source in enumerate(sources):
             if source.name in self.sources or source.name == CACHE_SOURCE:
                 source.name += f"-{position + 1}"

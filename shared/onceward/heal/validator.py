@@ -8,7 +8,7 @@ from pydantic import PydanticUserError, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails, to_jsonable_python
 
 from onceward.errors import Refused
-from onceward.heal.reader import MAX_PROBLEMS, Path, Reader, dotted, encode
+from onceward.heal.reader import MAX_PROBLEMS, Path, ReplyReader, dotted, encode
 from onceward.heal.responses import SourceResponse, decode
 from onceward.heal.results import Problem, Repair, shorten
 from onceward.heal.shapes import shape_of
@@ -63,7 +63,7 @@ class Validator:
             kind = "rate_limited" if reply.status == 429 else "http_error"
             return Verdict([Problem(kind, "", f"HTTP {reply.status}", _excerpt(reply.body))])
         asked = {path: to_jsonable_python(arguments[name]) for path, name in self.match.items()}
-        reader = Reader(asked)
+        reader = ReplyReader(asked)
         try:
             data = reader.read(self.shape, decode(reply.body, reader.repairs))
             if reader.problems:

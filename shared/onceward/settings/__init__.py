@@ -11,8 +11,7 @@ from onceward.settings.archive import ArchiveSettings
 from onceward.settings.dead_letters import DeadLetterSettings
 from onceward.settings.google import GoogleSettings
 from onceward.settings.healing import HealingSettings
-from onceward.settings.section import PositiveSeconds, Seconds
-from onceward.settings.section import Section as Section
+from onceward.settings.section import PositiveSeconds, Seconds, Section
 from onceward.settings.telemetry import TelemetrySettings
 
 

@@ -46,7 +46,3 @@ class Section(BaseModel):
             elif isinstance(section := values.get(name, {}), Mapping):
                 values[name] = {inner[0]: environment[variable], **section}
         return values
-
-    @classmethod
-    def load(cls) -> Any:
-        return cls(**cls._over_environment({}))

@@ -40,7 +40,8 @@ class Schema:
     """A graph's input. `fields` is empty where the graph declares none, and then every cell stays text."""
 
     def __init__(self, graph: Any) -> None:
-        channels = graph.input_channels
+        """With None for a graph, nothing is declared."""
+        channels = None if graph is None else graph.input_channels
         self._type: Any = graph.channels[channels].ValueType if isinstance(channels, str) else None
         self._model = BaseModel in getattr(self._type, "__mro__", ())
         self._defaults: set[str] = set()
