@@ -19,8 +19,8 @@ from pathlib import Path
 
 from benchmarks import provider, shop
 from onceward import App
-from onceward.runs.model import run_lane
 from onceward.settings import Settings
+from onceward.storage.layout import run_lanes
 
 LONGEST_FREEZE = shop.SETTLE_AFTER - 1  # the condition of the look-up guarantee
 _KIND_OF = {"charge": "key", "ship": "lookup", "mail": "neither"}
@@ -158,7 +158,7 @@ class Trial:
     def _next_call(self):
         patience = time.monotonic() + 180
         while time.monotonic() < patience:
-            if self.app.backend.store.count([run_lane("running")], limit=100) < self.fleet.backlog:
+            if self.app.backend.store.count(run_lanes(["running"]), limit=100) < self.fleet.backlog:
                 self.orders.append(order := f"order-{len(self.orders)}")
                 self.fleet.start(order, {"port": self.port, "order": order})
             if self.receiver.poll(1 / self.fleet.backlog):

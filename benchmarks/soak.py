@@ -21,7 +21,7 @@ import onceward
 from benchmarks.tables import size, table
 from examples.orders import graph as orders
 from examples.orders.sandbox import Sandbox
-from onceward.runs.model import run_lane
+from onceward.storage.layout import run_lanes
 
 KINDS = ("charge", "record", "ship", "email")
 _BACKLOG = 100
@@ -31,7 +31,7 @@ _STALL_SECONDS = 120
 def drain(app, workers, down_to):
     """Wait until no more than this many runs are running."""
     give_up = time.monotonic() + _STALL_SECONDS
-    while app.backend.store.count([run_lane("running")], limit=down_to + 1) > down_to:
+    while app.backend.store.count(run_lanes(["running"]), limit=down_to + 1) > down_to:
         if time.monotonic() > give_up or any(worker.poll() is not None for worker in workers):
             sys.exit("The workers have stopped.")
         time.sleep(0.02)
@@ -83,7 +83,7 @@ def soak(count, processes, folder, stack):
         duplicates, lost = (applied - wanted).total(), (wanted - applied).total()
         print(f"{kind}: {applied.total():,} applied, {duplicates} duplicates, {lost} missing")
         faults += duplicates + lost
-    done = app.backend.store.count([run_lane("done")], limit=len(wanted))
+    done = app.backend.store.count(run_lanes(["done"]), limit=len(wanted))
     print(f"{done:,} of {len(wanted):,} runs are done, of which {len(first)} warmed the workers up")
     return not faults and done == len(wanted)
 

@@ -10,10 +10,9 @@ from langgraph.graph import START, StateGraph
 from langgraph.types import interrupt
 
 import onceward
-from onceward.archive.ledger import LEDGER
 from onceward.backends.google.bigquery import lazy_client
-from onceward.runs.model import HEAD
 from onceward.settings import Settings
+from onceward.storage.layout import HEAD, LEDGER, SEARCH
 from onceward.storage.ports import KeyRange
 from tests.support.world import Killed, World
 
@@ -67,9 +66,9 @@ class Shop(World):
         self.clock.time += days * DAY
 
     def rows(self, thread_id):
-        """All but the head and the ledger."""
+        """All but the head, the ledger, and the rows that searches find it by."""
         rows = self.store.read([KeyRange.under(f"t/{thread_id}")])
-        return [row for row in rows if row.key not in (HEAD, LEDGER)]
+        return [row for row in rows if row.key not in (HEAD, LEDGER) and not row.key.startswith(SEARCH)]
 
     def query(self, sql):
         """`archive` stands for the table."""
@@ -101,7 +100,7 @@ class Shop(World):
 
         self.store.on_commit = before(lambda commit, mutations: commit(mutations))
         for name in ("load", "settle", "drop", "erase"):
-            setattr(app._archive, name, before(getattr(app._archive, name)))
+            setattr(app.backend.services.archive, name, before(getattr(app.backend.services.archive, name)))
         return app
 
     def survives(self, number, work):

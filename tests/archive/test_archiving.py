@@ -12,11 +12,11 @@ from langgraph.types import interrupt
 
 from onceward import App, telemetry
 from onceward.archive import chunks, export, job
-from onceward.archive.ledger import rows_in
 from onceward.errors import NotFound, Refused
 from onceward.runs.thread import Archived
 from onceward.settings import Settings
 from onceward.storage.ports import Backend, KeyRange, Put, Row, Unavailable
+from onceward.storage.transactions import rows_in
 from tests.archive.shop import DAY, charges
 
 AWKWARD = "nul \0, half a pair \ud83d, é, 'quoted'"

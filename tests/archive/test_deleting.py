@@ -7,8 +7,8 @@ import pytest
 import zstandard
 
 from onceward import App
-from onceward.archive import restore
 from onceward.errors import NotFound, Refused
+from onceward.storage import transactions
 from onceward.storage.ports import KeyRange
 from tests.archive.shop import charges
 
@@ -119,7 +119,7 @@ def test_a_thread_deleted_while_it_is_being_archived_leaves_no_copy(shop):
 
 
 def test_a_thread_deleted_during_a_restore_stays_deleted(shop, monkeypatch):
-    monkeypatch.setattr(restore, "BATCH_MUTATIONS", 3)
+    monkeypatch.setattr(transactions, "BATCH_MUTATIONS", 3)
     shop.order("a")
     shop.app().archive(0)
     with pytest.raises(NotFound):

@@ -5,7 +5,7 @@ from itertools import count
 
 import pytest
 
-from onceward.archive import restore
+from onceward.storage import transactions
 from onceward.storage.ports import Unavailable
 from tests.archive.shop import charges, die
 from tests.support.world import Killed
@@ -40,7 +40,7 @@ def test_a_job_killed_at_any_boundary_loses_and_duplicates_nothing(either):
         assert kinds(either) == once_each({"restored", *originals} - {restored})
         if survived:
             break
-    assert number == 9
+    assert number == 10
     for name, rows in originals.items():
         app.restore(name)
         assert either.rows(name) == rows
@@ -78,7 +78,7 @@ def test_a_second_job_at_any_boundary_duplicates_nothing(shop, tasks):
 def test_an_upload_that_arrives_after_a_takeover_is_shut_out(either):
     either.order("a")
     app = either.interrupted(3, lambda: either.app().archive(0))
-    app._archive.settle = lambda batch: die()  # so it cannot clear up after itself
+    app.backend.services.archive.settle = lambda batch: die()  # so it cannot clear up after itself
     with pytest.raises(Killed):
         app.archive(0)
     assert kinds(either) == once_each("a")
@@ -92,8 +92,10 @@ def test_an_upload_that_arrives_after_a_takeover_is_shut_out(either):
 def test_nothing_is_removed_unless_the_batch_arrived_intact(shop, spoil):
     shop.order("a")
     rows, app = shop.rows("a"), shop.app()
-    load = app._archive.load
-    app._archive.load = lambda batch, lines: load(batch, io.BytesIO(spoil(lines.seek(0) or lines.read())))
+    load = app.backend.services.archive.load
+    app.backend.services.archive.load = lambda batch, lines: load(
+        batch, io.BytesIO(spoil(lines.seek(0) or lines.read()))
+    )
     with pytest.raises(Unavailable, match="nothing was removed"):
         app.archive(0)
     assert shop.rows("a") == rows
@@ -104,8 +106,8 @@ def test_nothing_is_removed_unless_the_batch_arrived_intact(shop, spoil):
 def test_a_load_that_bigquery_rejects_removes_nothing(shop, bigquery_dataset):
     shop.order("a")
     rows, app = shop.rows("a"), shop.app()
-    load = app._archive.load
-    app._archive.load = lambda batch, lines: load(batch, io.BytesIO(b'{"steps": "many"}\n'))
+    load = app.backend.services.archive.load
+    app.backend.services.archive.load = lambda batch, lines: load(batch, io.BytesIO(b'{"steps": "many"}\n'))
     with pytest.raises(Unavailable, match="checkpoint_archive"):
         app.archive(0)
     assert shop.rows("a") == rows
@@ -125,7 +127,7 @@ def test_an_id_used_again_after_the_job_died_halfway_runs_anew(shop):
 
 @pytest.mark.parametrize("upset", ["killed", "another restore", "a restore and the job"])
 def test_a_restore_in_several_commits_is_whole_whatever_happens_between(shop, monkeypatch, upset):
-    monkeypatch.setattr(restore, "BATCH_MUTATIONS", 3)
+    monkeypatch.setattr(transactions, "BATCH_MUTATIONS", 3)
     shop.order("a")
     rows, app = shop.rows("a"), shop.app()
 

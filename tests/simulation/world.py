@@ -6,8 +6,9 @@ from contextlib import suppress
 from functools import cache
 
 from onceward.errors import Refused
-from onceward.runs.model import DUE, OUTBOX
+from onceward.runs.due import all_lanes
 from onceward.settings import Settings
+from onceward.storage.layout import OUTBOX
 from onceward.storage.ports import Unavailable
 from onceward.testing.parts import Killed, MemoryStore
 from tests.simulation import people
@@ -209,7 +210,8 @@ class World:
 
     def _sweep(self):
         """The scheduled job and, embedded, the workers' polling. It stops when nothing is left."""
-        due, unsent = (self.store.scan([lane], limit=1) for lane in (DUE, OUTBOX))
+        due = self.store.scan(all_lanes(self.store, deadlines=False), limit=1)
+        unsent = self.store.scan([OUTBOX], limit=1)
         wait = min((entry.rank / 1e6 - self.clock.now for entry in due + unsent), default=60)
         if self.embedded and due and wait <= 0:
             self._job(0, _work, once=True)

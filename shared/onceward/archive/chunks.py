@@ -9,8 +9,8 @@ from msgspec import Struct
 
 from onceward.archive.ledger import Standing
 from onceward.errors import OncewardError
-from onceward.runs.model import thread_of
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import thread_of
 from onceward.storage.ports import Row
 from onceward.storage.services import Table
 

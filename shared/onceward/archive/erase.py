@@ -1,4 +1,4 @@
-"""Erases a thread from every store, keeping only what stops a request or an effect from being repeated.
+"""Erases a thread from every store, keeping only what stops a request, an effect or an import from repeating.
 
 The head is marked first and removed last, so a deletion that dies halfway is finished by the next.
 """
@@ -10,23 +10,33 @@ from itertools import islice
 
 from onceward.archive.chunks import Incomplete, archived_rows
 from onceward.archive.ledger import (
-    DELETING,
-    UNWANTED,
     Ledger,
     Standing,
     copy_prefix,
-    rows_in,
     run_spans,
     standings,
 )
 from onceward.archive.table import required
-from onceward.effects.model import JOURNALS, MEMO, EffectRecord, KeyRecord, kind_of, read_key, write_key
+from onceward.effects.model import MEMO, EffectRecord, KeyRecord, kind_of, read_key, write_key
 from onceward.errors import NotFound, Refused
-from onceward.runs.model import HEAD, Request, RunRecord, request_part, thread_of, thread_part
+from onceward.runs.head_writes import check_writable
+from onceward.runs.model import DELETING, Request, RunRecord
+from onceward.runs.threads import tombstone
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import (
+    ARCHIVE_UNWANTED,
+    EVENTS,
+    HEAD,
+    JOURNALS,
+    REQUEST,
+    RUNS,
+    request_part,
+    thread_of,
+    thread_part,
+)
 from onceward.storage.ports import Backend, Check, Conflict, Delete, KeyRange, Put, Row, Store
 from onceward.storage.services import Table
-from onceward.storage.transactions import BATCH_MUTATIONS
+from onceward.storage.transactions import BATCH_MUTATIONS, attempts, rows_in
 
 log = logging.getLogger("onceward")
 
@@ -40,29 +50,32 @@ def delete(
     only_if_begun: bool = False,
 ) -> None:
     store, part, epoch = backend.store, thread_part(thread_id), None
-    while (now := standings(store, [part]).get(part)) and epoch in (None, now.head.epoch):
+    for _ in attempts(f"thread {thread_id!r}"):
+        now = standings(store, [part]).get(part)
+        if now is None or epoch not in (None, now.head.epoch):
+            break
+        check_writable(part, now.head)
         epoch = now.head.epoch  # if another caller finishes first, the id may be in use again
         with suppress(Conflict):
             if now.head.archived != DELETING:
                 if only_if_begun:
                     return
                 _refuse_unless_erasable(store, table, now)
-                store.commit([now.write_head(DELETING), now.write_ledger(now.ledger)])
+                store.commit([*now.write_head(DELETING, backend.clock.now()), now.write_ledger(now.ledger)])
             elif now.ledger.copies:
                 _forget_archived(store, required(table), now)
                 store.commit([now.write_ledger(Ledger(place=now.ledger.place))])
             else:
                 _forget(
-                    store, now, rows_in(store, [KeyRange.under(part, JOURNALS), KeyRange.under(part, "r/")])
+                    store, now, rows_in(store, [KeyRange.under(part, JOURNALS), KeyRange.under(part, RUNS)])
                 )
-                store.commit(
-                    [Delete(KeyRange.under(UNWANTED, copy_prefix(now.head)))]
-                )  # these name the thread
+                # These name the thread.
+                store.commit([Delete(KeyRange.under(ARCHIVE_UNWANTED, copy_prefix(now.head)))])
                 if table:
                     table.erase(thread_id, copy_prefix(now.head))
                 _empty(store, now)  # before the dead letters, which an unpublished event would bring back
                 erase_dead_letters(thread_id)
-                store.commit([_fence(now), Delete(KeyRange.under(part))])
+                store.commit([_fence(now), Delete(KeyRange.under(part)), tombstone(thread_id)])
                 return
     if epoch is None and not only_if_begun and not erase_dead_letters(thread_id):
         raise NotFound(f"no thread {thread_id!r}")
@@ -72,7 +85,7 @@ def _refuse_unless_erasable(store: Store, table: Table | None, now: Standing) ->
     cannot = f"cannot delete thread {thread_of(now.part)!r}"
     if not now.head.run.finished:
         raise Refused(f"{cannot}: its run is {now.head.run.status}; cancel it first")
-    for row in rows_in(store, [KeyRange.under(now.part, "r/")]):
+    for row in rows_in(store, [KeyRange.under(now.part, RUNS)]):
         if (run := unpack(row.value, RunRecord)).dead_letter_open:
             raise Refused(
                 f"{cannot}: an effect may have happened; settle dead letter {run.dead_letter_id} first"
@@ -95,11 +108,9 @@ def _forget_archived(store: Store, table: Table, now: Standing) -> None:
 def _forget(store: Store, now: Standing, rows: Iterable[Row]) -> None:
     """Blank the request ids and business keys that these rows name."""
     for row in rows:
-        if row.key.startswith("r/"):
+        if row.key.startswith(RUNS):
             run = unpack(row.value, RunRecord)
-            blank = Row(
-                request_part(run.request_id), "request", pack(Request("", 0, "", b"", run.created_at))
-            )
+            blank = Row(request_part(run.request_id), REQUEST, pack(Request("", 0, "", b"", run.created_at)))
             store.commit([_fence(now), Put(blank)])
         elif row.key.startswith(JOURNALS) and kind_of(row) != MEMO:
             business = unpack(row.value, EffectRecord).business
@@ -114,7 +125,7 @@ def _forget(store: Store, now: Standing, rows: Iterable[Row]) -> None:
 
 def _empty(store: Store, now: Standing) -> None:
     """Remove the rows that are in the index, in commits of bounded size. The rest go as one range."""
-    events = rows_in(store, [KeyRange.under(now.part, "o/")])
+    events = rows_in(store, [KeyRange.under(now.part, EVENTS)])
     while page := [Delete(KeyRange(row.part, row.key)) for row in islice(events, BATCH_MUTATIONS)]:
         store.commit([_fence(now), *page])
     for first in range(1, now.head.last + 1, BATCH_MUTATIONS):

@@ -12,14 +12,17 @@ from msgspec.structs import replace
 
 from onceward.archive import columns
 from onceward.archive.chunks import Cutter, chained
-from onceward.archive.ledger import Copy, Ledger, Standing, copy_prefix, rows_in, run_spans
-from onceward.effects.model import JOURNALS, effects_in
+from onceward.archive.ledger import Copy, Ledger, Standing, copy_prefix, run_spans
+from onceward.effects.model import effects_in
 from onceward.errors import NotFound
-from onceward.runs.model import RunInput, RunRecord, input_key, thread_of
+from onceward.runs.head_writes import check_writable
+from onceward.runs.model import RunInput, RunRecord
 from onceward.state.frames import Frame, Log, frame_span
 from onceward.state.snapshot import header_of, output_of
 from onceward.storage.envelope import unpack
+from onceward.storage.layout import EVENTS, JOURNALS, RUNS, input_key, thread_of
 from onceward.storage.ports import KeyRange, Row, Store
+from onceward.storage.transactions import rows_in
 
 # A copy's rows leave in one commit, in which each run costs two index entries.
 RUNS_PER_COPY = 1500
@@ -47,7 +50,7 @@ class Move(Struct, array_like=True):
     pieces: int
     digest: bytes
     whole: bool = False
-    """Only the head will be left."""
+    """Only the head will be left, with the rows that searches find it by."""
 
     def ledger(self, before: Ledger, place: str) -> Ledger:
         marks = {name: getattr(self, name) for name in ("runs", "frames", "pieces", "digest")}
@@ -85,6 +88,7 @@ class Copier:
 
     def write(self, cutoff: float) -> None:
         """Copy what ended by `cutoff`. After an error, the caller discards what was written."""
+        check_writable(self.part, self.head)
         if self.head.run.dead_letter_open:
             raise StillNeeded
         try:
@@ -95,8 +99,8 @@ class Copier:
 
     def _write(self, cutoff: float) -> None:
         head, turn, first = self.head, self.head.run, self.move.runs + 1
-        events = KeyRange.under(self.part, "o/")
-        for row in rows_in(self.store, [events, *run_spans(self.part, first, turn.number - 1, ["r/"])]):
+        events = KeyRange.under(self.part, EVENTS)
+        for row in rows_in(self.store, [events, *run_spans(self.part, first, turn.number - 1, [RUNS])]):
             if row.key.startswith(events.start):
                 raise StillNeeded
             run = unpack(row.value, RunRecord)
@@ -112,7 +116,7 @@ class Copier:
         self._frames(head.frames[1])
         self._run(turn)
         if turn.number < head.last:  # cancelled while they were queued
-            for row in rows_in(self.store, run_spans(self.part, turn.number + 1, head.last, ["r/"])):
+            for row in rows_in(self.store, run_spans(self.part, turn.number + 1, head.last, [RUNS])):
                 self._run(unpack(row.value, RunRecord))
         self.move.whole = True
         return None

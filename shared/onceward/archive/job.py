@@ -17,10 +17,11 @@ from onceward.archive.export import Copier, StillNeeded
 from onceward.archive.ledger import Standing, standings
 from onceward.archive.loads import Load, Shipper, Superseded
 from onceward.errors import OncewardError, Refused
-from onceward.runs.model import STATUSES, run_key, run_lane, thread_of
-from onceward.runs.wakeups import entries
+from onceward.runs.model import STATUSES
+from onceward.storage.layout import run_key, run_lanes, thread_of
 from onceward.storage.ports import Backend, Unavailable
 from onceward.storage.services import Table
+from onceward.storage.transactions import entries
 
 log = logging.getLogger("onceward")
 
@@ -60,7 +61,7 @@ class Job:
             raise Refused(f"there is no task {task} among {tasks}: they are numbered from 0")
         self.store, self.clock, self.graphs = backend.store, backend.clock, graphs
         self.cutoff = self.clock.now() - days * 86_400
-        self.shipper = Shipper(self.store, table, task, tasks)
+        self.shipper = Shipper(backend, table, task, tasks)
         self.outcome = ArchiveCounts()
         self._prepare = cache(self._import)
         self._more = True
@@ -106,7 +107,7 @@ class Job:
 
     def _candidates(self) -> Iterator[Standing]:
         """Each thread with a run that began by the cutoff. It is met at its first stored run."""
-        old = entries(self.store, [run_lane(status) for status in STATUSES], self.cutoff)
+        old = entries(self.store, run_lanes(STATUSES), self.cutoff)
         mine = (entry for entry in old if self.shipper.owns(entry.part))
         while page := list(islice(mine, _PAGE)):
             found = standings(self.store, {entry.part for entry in page})

@@ -4,22 +4,28 @@ A copy counts only while the thread's ledger lists it. The commit that lists it 
 archiving, restoring and deleting all swap the ledger, so its version orders them.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
-from onceward.runs.model import HEAD, Head
+from onceward.runs.head_writes import head_writes
+from onceward.runs.model import Head
 from onceward.storage.envelope import pack, unpack
-from onceward.storage.ports import Insert, KeyRange, Put, Row, Store, Swap, new_version
+from onceward.storage.layout import (
+    ARCHIVE_UNWANTED,
+    HEAD,
+    INPUTS,
+    JOURNALS,
+    LEDGER,
+    NOTES,
+    RUNS,
+    RUNS_BY_GRAPH,
+    run_key,
+)
+from onceward.storage.ports import Insert, KeyRange, Mutation, Put, Row, Store, Swap, new_version
 
-LEDGER = "archive"
-UNWANTED = "a/unwanted"
-DELETING = "deleting"  # in `Head.archived`
-RUN_PREFIXES = ("i/", "j/", "n/", "r/", "x/")
-
-_PAGE_ROWS = 64
-_PAGE_BYTES = 32 * 2**20
+RUN_PREFIXES = (INPUTS, JOURNALS, NOTES, RUNS, RUNS_BY_GRAPH)
 
 
 class Copy(Struct, array_like=True):
@@ -59,10 +65,10 @@ class Standing(NamedTuple):
         row = Row(self.part, LEDGER, pack(ledger), new_version())
         return Swap(row, self.ledger_version) if self.ledger_version else Insert(row)
 
-    def write_head(self, archived: str | None) -> Swap:
+    def write_head(self, archived: str | None, now: float) -> list[Mutation]:
         head = unpack(pack(self.head), Head)
-        head.archived, head.writers = archived, [self.head_version, *head.writers][:8]
-        return Swap(Row(self.part, HEAD, pack(head), new_version(), *head.index()), self.head_version)
+        head.archived = archived
+        return head_writes(self.part, self.head, self.head_version, head, now)[1]
 
 
 def standings(store: Store, parts: Iterable[str]) -> dict[str, Standing]:
@@ -84,23 +90,8 @@ def copy_prefix(head: Head) -> str:
 
 
 def unwanted(part: str, copy: Copy) -> Put:
-    return Put(Row(UNWANTED, copy.id, pack(Unwanted(copy.at, part))))
+    return Put(Row(ARCHIVE_UNWANTED, copy.id, pack(Unwanted(copy.at, part))))
 
 
 def run_spans(part: str, first: int, last: int, prefixes: Sequence[str] = RUN_PREFIXES) -> list[KeyRange]:
-    return [KeyRange(part, f"{prefix}{first:010d}", f"{prefix}{last + 1:010d}") for prefix in prefixes]
-
-
-def rows_in(store: Store, spans: Sequence[KeyRange]) -> Iterator[Row]:
-    """The rows of ranges in one part. A row may be 64 MiB, so a page grows only while they are small."""
-    limit = 8
-    while spans:
-        page = store.read(spans, limit=limit)
-        yield from page
-        if len(page) < limit:
-            return
-        after = page[-1].key + "\x01"
-        spans = [span._replace(start=max(span.start, after)) for span in spans if after < str(span.stop)]
-        largest = max(len(row.value) for row in page) + 1
-        limit = max(1, min(2 * limit, _PAGE_ROWS, _PAGE_BYTES // largest))
-        del page
+    return [KeyRange(part, run_key(first, prefix), run_key(last + 1, prefix)) for prefix in prefixes]

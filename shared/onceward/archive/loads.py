@@ -12,12 +12,14 @@ from msgspec import Struct
 
 from onceward.archive.chunks import chained
 from onceward.archive.export import Move
-from onceward.archive.ledger import UNWANTED, Standing, Unwanted, rows_in, run_spans, standings, unwanted
-from onceward.runs.model import HEAD, thread_of
+from onceward.archive.ledger import Standing, Unwanted, run_spans, standings, unwanted
+from onceward.runs import checkpoint_index
 from onceward.state.frames import frame_span
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import ARCHIVE_TASKS, ARCHIVE_UNWANTED, CHECKPOINTS, HEAD, LEDGER, thread_of
 from onceward.storage.ports import (
     MAX_COMMIT_MUTATIONS,
+    Backend,
     Check,
     Conflict,
     Delete,
@@ -25,15 +27,13 @@ from onceward.storage.ports import (
     KeyRange,
     Mutation,
     Row,
-    Store,
     Swap,
     Unavailable,
     new_version,
 )
 from onceward.storage.services import Table
-from onceward.storage.transactions import commit_in_batches
+from onceward.storage.transactions import attempts, batches, commit_in_batches, rows_in
 
-TASKS = "a/tasks"
 _THREADS_PER_COMMIT = 50
 _COPIES_PER_DROP = 2000
 
@@ -51,26 +51,30 @@ class Load(Struct):
 class Shipper:
     """One task's turn at its share of the threads. The task that started last has it."""
 
-    def __init__(self, store: Store, table: Table, task: int, tasks: int) -> None:
-        self.store, self.table, self.task, self.tasks = store, table, task, tasks
+    def __init__(self, backend: Backend, table: Table, task: int, tasks: int) -> None:
+        self.store, self.clock = backend.store, backend.clock
+        self.table, self.task, self.tasks = table, task, tasks
         self.moved: Counter[str] = Counter()
         self._key = f"{tasks}/{task}"
         self._version = 0
 
     def take_over(self) -> None:
         """Finish what was left by every task whose share may overlap ours, and stop those that still run."""
-        while True:
+        for _ in attempts("the archive's tasks"):
             rows = [
                 row
-                for row in rows_in(self.store, [KeyRange.under(TASKS)])
+                for row in rows_in(self.store, [KeyRange.under(ARCHIVE_TASKS)])
                 if row.key == self._key or not row.key.startswith(f"{self.tasks}/")
             ]
             ousted: list[Mutation] = []
             for row in rows:
                 if batch := unpack(row.value, Load | None):  # type: ignore[arg-type]
                     self._finish(batch)
-                ousted += [Check(TASKS, row.key, row.version), Delete(KeyRange(TASKS, row.key))]
-            mine = Row(TASKS, self._key, pack(None), new_version())
+                ousted += [
+                    Check(ARCHIVE_TASKS, row.key, row.version),
+                    Delete(KeyRange(ARCHIVE_TASKS, row.key)),
+                ]
+            mine = Row(ARCHIVE_TASKS, self._key, pack(None), new_version())
             with suppress(Conflict):
                 self.store.commit([*ousted, Insert(mine)])
                 self._version = mine.version
@@ -91,16 +95,16 @@ class Shipper:
         return zlib.crc32(part.encode()) % self.tasks == self.task
 
     def drop_unwanted(self) -> None:
-        rows = rows_in(self.store, [KeyRange.under(UNWANTED)])
+        rows = rows_in(self.store, [KeyRange.under(ARCHIVE_UNWANTED)])
         mine = ((row.key, note) for row in rows if self.owns((note := unpack(row.value, Unwanted)).part))
         while copies := dict(islice(mine, _COPIES_PER_DROP)):
             threads = {thread_of(note.part) for note in copies.values()}
             times = [note.at for note in copies.values()]
             self.table.drop(list(threads), list(copies), min(times), max(times))
-            commit_in_batches(self.store, (Delete(KeyRange(UNWANTED, copy_id)) for copy_id in copies))
+            commit_in_batches(self.store, (Delete(KeyRange(ARCHIVE_UNWANTED, copy_id)) for copy_id in copies))
 
     def _note(self, batch: Load | None) -> None:
-        row = Row(TASKS, self._key, pack(batch), new_version())
+        row = Row(ARCHIVE_TASKS, self._key, pack(batch), new_version())
         try:
             self.store.commit([Swap(row, self._version)])
         except Conflict:
@@ -124,7 +128,7 @@ class Shipper:
         return True
 
     def _commit(self, moves: Sequence[Move], confirmed: bool) -> None:
-        while True:
+        for _ in attempts("a thread that is being archived", tries=None):
             found = standings(self.store, [move.part for move in moves])
             mutations: list[Mutation] = []
             moved, entries = [], 0
@@ -136,7 +140,7 @@ class Shipper:
                     mutations.append(unwanted(move.part, move.copy))
                 elif confirmed:
                     mutations += self._removal(move, now)
-                    moved.append("archived" if move.whole else "compacted")
+                    moved.append(move)
                     entries += 2 * (move.runs - now.ledger.runs) + 1
                 else:  # the swap keeps a job that judged otherwise from listing the copy
                     fence = Check(move.part, HEAD, now.head_version), now.write_ledger(now.ledger)
@@ -144,11 +148,20 @@ class Shipper:
             if len(moves) == 1 or len(mutations) + entries <= MAX_COMMIT_MUTATIONS:
                 with suppress(Conflict):
                     self.store.commit(mutations)
-                    return self.moved.update(moved)
+                    self.moved.update("archived" if move.whole else "compacted" for move in moved)
+                    return self._trim_indexes([move for move in moved if not move.whole])
             if len(moves) > 1:  # one large or busy thread must not hold up the others
                 half = len(moves) // 2
                 self._commit(moves[:half], confirmed)
                 moves = moves[half:]
+        return None
+
+    def _trim_indexes(self, moves: Sequence[Move]) -> None:
+        """Remove the rows that find archived checkpoints. Any that are left do no harm, and go next time."""
+        for now in standings(self.store, [move.part for move in moves]).values() if moves else ():
+            with suppress(Conflict):  # it is being restored, and needs them again
+                for batch in batches(checkpoint_index.removals(self.store, now.part, now.ledger.frames)):
+                    self.store.commit([Check(now.part, LEDGER, now.ledger_version), *batch])
 
     def _removal(self, move: Move, now: Standing) -> list[Mutation]:
         before = now.ledger
@@ -156,8 +169,11 @@ class Shipper:
             frame_span(move.part, before.frames + 1, move.frames),
             *run_spans(move.part, before.runs + 1, move.runs),
         ]
+        if move.whole:
+            spans.append(KeyRange.under(move.part, CHECKPOINTS))
         return [
-            now.write_head(self.table.place) if move.whole else Check(move.part, HEAD, now.head_version),
+            # Swapping the head also stops an upgrade from putting back a run that it has just read.
+            *now.write_head(self.table.place if move.whole else None, self.clock.now()),
             now.write_ledger(move.ledger(before, self.table.place)),
             *map(Delete, spans),
         ]

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import NamedTuple
 
 from onceward.errors import NotFound
+from onceward.runs.checkpoint_index import frames_of, id_of
 from onceward.runs.thread import Thread
 from onceward.state.frames import Frame, Log, Snapshot, frame_span
-from onceward.state.snapshot import header_of
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import Row
 
@@ -79,26 +79,29 @@ def _archived(thread: Thread) -> NotFound:
     return NotFound(f"this state of thread {thread.id!r} is archived: `onceward restore` brings it back")
 
 
-def _checkpoint_id(log: Log) -> str | None:
-    header = header_of(log.snapshot)
-    return header.id if header else None
-
-
 def _find(thread: Thread, checkpoint_id: str) -> Log:
-    for log in _checkpoints_from(thread, thread.state()):
-        if _checkpoint_id(log) == checkpoint_id:
+    store, head = thread.backend.store, thread.head
+    frames = frames_of(store, thread.part, checkpoint_id)
+    if frames and frames.last <= head.frames[1]:
+        rows = store.read([frame_span(thread.part, *frames)])
+        if len(rows) <= frames.last - frames.first:
+            raise _archived(thread)
+        return Log().extend(rows)
+    # The latest checkpoint has no row, and nor do those of format 1 until the thread is upgraded.
+    for log in islice(_checkpoints_from(thread, thread.state()), 1 if head.fully_upgraded else None):
+        if id_of(log.snapshot) == checkpoint_id:
             return log
     raise NotFound(f"thread {thread.id!r} has no checkpoint {checkpoint_id!r}")
 
 
 def _checkpoints_from(thread: Thread, start: Log) -> Iterator[Log]:
     """`start`, then each earlier checkpoint at its last frame."""
-    newer = _checkpoint_id(start)
+    newer = id_of(start.snapshot)
     if newer is not None:
         yield start
     for chain in _chains(thread, start.last - 1, start.last - start.first):
         for log in _reversed(Log(), chain):
-            if (found := _checkpoint_id(log)) not in (newer, None):
+            if (found := id_of(log.snapshot)) not in (newer, None):
                 newer = found
                 yield log
 
@@ -130,7 +133,7 @@ def _chains(thread: Thread, last: int, count: int = 0) -> Iterator[list[Row]]:
         if last >= first:  # the archive has taken the rest
             return
         fitting = count * _BYTES_A_READ // sum(len(row.value) for row in rows)
-        count = max(1, min(count * 2, _ROWS_A_READ, fitting))
+        count = max(1, min(count * 4, _ROWS_A_READ, fitting))
 
 
 def _number(frame: Row) -> int:

@@ -1,38 +1,62 @@
-"""What is stored about a thread and its runs.
+"""What is stored about a thread and its runs. storage/layout.py names the rows.
 
-A thread is one part of the store. Every change to it swaps its `head` row, so the head's version orders
-them all. Beside the head lie `r/` runs, `x/` their entries by graph, `i/` inputs, `f/` frames of state,
-`j/` journals, `n/` notes and `o/` events that are yet to be published.
+Every change to a thread swaps its head, so the head's version orders them all. The head holds the run
+whose turn it is, and that run's work is in slots: one for the step, or one for each batch of a wide step.
+
+| A slot that is | when                                                  | becomes            |
+|----------------|-------------------------------------------------------|--------------------|
+| (new)          | a step begins                                         | scheduled          |
+| (new)          | a step begins at a breakpoint                         | paused             |
+| scheduled      | it is due, and a worker claims it                     | leased             |
+| scheduled      | it sleeps, and another batch has failed               | failed             |
+| leased         | its step or its batch is finished                     | (gone)             |
+| leased         | it sleeps, will be tried again, or is handed over     | scheduled          |
+| leased         | all that is left of it waits for a person             | paused             |
+| leased         | its error is final, or its attempts are spent         | failed             |
+| leased         | the lease runs out, and another worker claims it      | leased, or failed  |
+| paused         | a person answers, or a question times out             | scheduled          |
+| failed         | a person retries it                                   | scheduled          |
+| any            | its run is cancelled                                  | (gone)             |
+
+A run is running while a slot is scheduled or leased. Otherwise it is dead if one has failed, or else waiting.
 """
 
+import json
 import re
-from hashlib import sha256
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Final, Literal, TypedDict, cast, get_args
 
 from msgspec import Struct, field
 
 from onceward.stepping.contract import Cursor, PendingInterrupt, Suspended
-from onceward.storage.envelope import pack
-from onceward.storage.ports import Row
+from onceward.storage.layout import HEAD as HEAD
+from onceward.storage.layout import OUTBOX as OUTBOX
+from onceward.storage.layout import input_key as input_key
+from onceward.storage.layout import rank as rank
+from onceward.storage.layout import request_part as request_part
+from onceward.storage.layout import run_key as run_key
+from onceward.storage.layout import thread_of as thread_of
+from onceward.storage.layout import thread_part as thread_part
+from onceward.storage.ports import new_version
+
+WRITER = 2
+"""This release's number as a writer. Raise it when an earlier release would damage what this one writes."""
 
 Status = Literal["running", "waiting", "done", "dead", "cancelled"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 QUEUED = "queued"  # stored only: such a run shows as running or waiting, after the one ahead of it
+STORED_STATUSES = (*STATUSES, QUEUED)
+ThreadStatus = Literal["empty", Status]
+THREAD_STATUSES: tuple[ThreadStatus, ...] = get_args(ThreadStatus)
+SlotState = Literal["scheduled", "leased", "paused", "failed"]
 
-HEAD = "head"
-DUE, DEADLINE, IDLE, OUTBOX = "due", "deadline", "idle", "outbox"  # lanes
+Order = Literal["updated", "created"]
+ORDERS: tuple[Order, ...] = get_args(Order)
 
+DELETING = "deleting"  # in `Head.archived`
 
-def thread_part(thread_id: str) -> str:
-    return f"t/{thread_id}"
-
-
-def thread_of(part: str) -> str:
-    return part.removeprefix("t/")
-
-
-def request_part(request_id: str) -> str:
-    return "q/" + sha256(request_id.encode()).hexdigest()[:32]
+# When a task in `Slot.suspended` goes on, if not at a time that it named.
+FOR_A_PERSON: Final = None
+AT_ONCE: Final = 0
 
 
 def run_id(nonce: str, number: int) -> str:
@@ -42,22 +66,6 @@ def run_id(nonce: str, number: int) -> str:
 
 def number_in(run_id: str) -> int:
     return int(run_id[24:], 16) if re.fullmatch("[0-9a-f]{32}", run_id) else 0
-
-
-def run_key(number: int) -> str:
-    return f"r/{number:010d}"
-
-
-def input_key(number: int) -> str:
-    return f"i/{number:010d}"
-
-
-def run_lane(status: str, graph: str | None = None) -> str:
-    return f"runs/{status}" if graph is None else f"runs/{status}/{graph}"
-
-
-def rank(at: float) -> int:
-    return int(at * 1e6)
 
 
 class Failure(TypedDict):
@@ -72,6 +80,10 @@ class Failure(TypedDict):
     details: dict[str, Any]
 
 
+def parse_failure(text: str) -> Failure:
+    return cast(Failure, json.loads(text))
+
+
 class Slot(Struct, omit_defaults=True):
     """Work that one worker can lease: the step, or one batch of a wide step."""
 
@@ -79,13 +91,23 @@ class Slot(Struct, omit_defaults=True):
     """When to look at it: while leased, the lease's end. None while it needs a person."""
     batch: int | None = None
     lease: int = 0
+    """The token of the worker that claimed it."""
     attempts: int = 0
     suspended: Suspended = field(default={}, name="resting")
+    """By task, when it goes on: `FOR_A_PERSON`, `AT_ONCE`, or a time."""
     woken: list[str] = []
     """Paused tasks that were answered while it was leased."""
     postponed_since: float | None = None
     failure: str | None = None
     """Set once it has given up."""
+
+    @property
+    def state(self) -> SlotState:
+        if self.lease:
+            return "leased"
+        if self.failure:
+            return "failed"
+        return "paused" if self.due is None else "scheduled"
 
 
 class RunRecord(Struct, omit_defaults=True):
@@ -118,6 +140,8 @@ class RunRecord(Struct, omit_defaults=True):
     dead_letters: int = 0
     dead_letter_open: bool = False
     rolling_back: bool = False
+    group: str | None = None
+    """Whose work it is, such as a customer's or a batch's."""
 
     @property
     def finished(self) -> bool:
@@ -127,34 +151,66 @@ class RunRecord(Struct, omit_defaults=True):
     def dead_letter_id(self) -> str:
         return f"{self.id}-{self.dead_letters}"
 
-    def rows(self, part: str) -> list[Row]:
-        at = rank(self.created_at)
-        return [
-            Row(part, run_key(self.number), pack(self), 0, run_lane(self.status), at),
-            Row(part, f"x/{self.number:010d}", pack(None), 0, run_lane(self.status, self.graph), at),
-        ]
+    @property
+    def failure(self) -> str | None:
+        """That of the first slot that has failed."""
+        return next((slot.failure for slot in self.slots if slot.failure), None)
 
 
 class Head(Struct, omit_defaults=True):
     epoch: int
     """Differs if the thread is deleted and its id used again."""
     run: RunRecord
-    """The run whose turn it is. Those numbered after it, up to `last`, are queued."""
+    """The run whose turn it is. Those numbered after it, up to `last`, are queued.
+
+    Before the first run it is a stand-in, numbered 0 and already done, so the first needs no special case.
+    """
     last: int
     frames: tuple[int, int] = (0, 0)
     writers: list[int] = []
     """The versions before this one, so that a writer whose reply was lost can find its own."""
     archived: str | None = None
-    """Where the thread's rows went, if only this head is left."""
+    """Where the thread's rows went, or `DELETING`."""
 
-    def index(self) -> tuple[str | None, int]:
-        run = self.run
-        if self.archived:
-            return None, 0
-        if run.finished:
-            return IDLE, rank(run.updated_at)
-        due = self.due()
-        return (None, 0) if due is None else (DUE if run.status == "running" else DEADLINE, rank(due))
+    # Format 1 has none of the rest.
+    min_writer: int = 1
+    """A release whose `WRITER` is lower may read the thread, but not change it."""
+    metadata: str = "{}"
+    """JSON text."""
+    created_at: float = 0
+    updated_at: float = 0
+    ready: int | None = None
+    """The rank of its `ready` row, if it has one."""
+    upgrading: bool = False
+    """It came from format 1, and its older rows have yet to follow."""
+
+    @classmethod
+    def new(cls, now: float) -> "Head":
+        stand_in = RunRecord(0, "", "", "", "done", now, now, "{}")
+        return cls(new_version(), stand_in, 0, min_writer=WRITER, created_at=now, updated_at=now)
+
+    @property
+    def has_run(self) -> bool:
+        return self.run.number > 0
+
+    @property
+    def status(self) -> ThreadStatus:
+        return cast(Status, self.run.status) if self.has_run else "empty"
+
+    @property
+    def in_format_1(self) -> bool:
+        return self.min_writer == 1
+
+    @property
+    def fully_upgraded(self) -> bool:
+        return not (self.in_format_1 or self.upgrading)
+
+    def held_by_older_worker(self, now: float) -> bool:
+        """A claim by this release upgrades the head, so a live lease in format 1 is one of release 0.1.0."""
+        return self.in_format_1 and any(slot.lease and (slot.due or 0) > now for slot in self.run.slots)
+
+    def time(self, order: Order) -> float:
+        return self.created_at if order == "created" else self.updated_at
 
     def due(self) -> float | None:
         times = [slot.due for slot in self.run.slots]

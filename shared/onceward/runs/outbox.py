@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from onceward.runs.model import OUTBOX, RunRecord, rank
+from onceward.runs.model import RunRecord
 from onceward.runs.thread import Change
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import EVENTS, OUTBOX, rank
 from onceward.storage.ports import Backend, Delete, KeyRange, Put, Row, Unavailable, new_version
 
 log = logging.getLogger("onceward")
@@ -34,7 +35,8 @@ def emit(change: Change, run: RunRecord, type: str, **fields: Any) -> None:
         "metadata": json.loads(run.metadata),
         **fields,
     }
-    row = Row(change.part, f"o/{event['event_id']}", pack(json.dumps(event)), 0, OUTBOX, rank(change.now))
+    key = f"{EVENTS}{event['event_id']}"
+    row = Row(change.part, key, pack(json.dumps(event)), 0, OUTBOX, rank(change.now))
     change.mutations.append(Put(row))
     change.events.append(row)
 

@@ -1,6 +1,5 @@
 """Checks a request and adds its run to the thread."""
 
-import json
 import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,16 +7,18 @@ from datetime import timedelta
 from typing import Any, Literal
 
 from onceward.errors import Refused
-from onceward.runs.model import QUEUED, Head, Request, RunInput, RunRecord, input_key, request_part, run_id
+from onceward.runs.head_writes import OlderWorkerBusy
+from onceward.runs.metadata import as_text
+from onceward.runs.model import QUEUED, Head, Request, RunInput, RunRecord, run_id
 from onceward.runs.status import take_turn
 from onceward.runs.thread import Archived, Change, Thread, checked_id
 from onceward.state.codec import encode, fingerprint
 from onceward.state.frames import MAX_STATE_BYTES
-from onceward.storage.envelope import pack, unpack
-from onceward.storage.ports import Backend, Conflict, Insert, KeyRange, Put, Row, new_version
+from onceward.storage.envelope import NewerFormat, pack, unpack
+from onceward.storage.layout import REQUEST, input_key, request_part
+from onceward.storage.ports import Backend, Conflict, Insert, KeyRange, Put, Row
 from onceward.util.durations import seconds
 
-_METADATA_BYTES = 16_384
 _RESERVED = {"thread_id", "checkpoint_id", "checkpoint_ns", "checkpoint_map"}
 
 
@@ -35,6 +36,7 @@ class Submission:
     metadata: str
     delay: float
     queue: bool
+    group: str | None = None
 
     @classmethod
     def of(
@@ -49,6 +51,7 @@ class Submission:
         metadata: Mapping[str, Any] | None = None,
         delay: timedelta | float | None = None,
         if_busy: Literal["queue", "reject"] = "queue",
+        group: str | None = None,
     ) -> "Submission":
         if if_busy not in ("queue", "reject"):
             raise Refused('if_busy must be "queue" or "reject"')
@@ -69,9 +72,10 @@ class Submission:
             None if thread_id is None else checked_id(thread_id, "thread_id"),
             uuid.uuid4().hex if request_id is None else checked_id(request_id, "request_id"),
             b"" if request_id is None else fingerprint((graph, input), name="the input"),
-            _checked_metadata(metadata),
+            as_text(metadata),
             seconds(delay or 0, "delay"),
             if_busy == "queue",
+            None if group is None else checked_id(group, "group"),
         )
 
 
@@ -95,29 +99,18 @@ def _checked_config(config: Mapping[str, Any] | None) -> tuple[dict[str, Any], A
     return config, named
 
 
-def _checked_metadata(metadata: Mapping[str, Any] | None) -> str:
-    from pydantic_core import to_jsonable_python
-
-    try:
-        text = json.dumps(dict(metadata or {}), default=to_jsonable_python, allow_nan=False)
-    except (TypeError, ValueError) as error:
-        raise Refused(f"metadata must be a mapping of JSON data: {error}") from None
-    if len(text) > _METADATA_BYTES:
-        raise Refused(f"metadata is over the limit of {_METADATA_BYTES} bytes")
-    return text
-
-
 def submit(
     backend: Backend, submission: Submission, then: Callable[[Change], None] | None = None
 ) -> tuple[Thread, int]:
     """Returns the thread and the run's number. `then` joins the commit, if this call makes the run."""
     thread = Thread(backend, submission.thread_id or str(uuid.uuid4()))
-    receipt = KeyRange(request_part(submission.request_id), "request")
+    receipt = KeyRange(request_part(submission.request_id), REQUEST)
     now = backend.clock.now()
     run = RunRecord(
         0, uuid.uuid4().hex, submission.request_id, submission.graph, QUEUED, now, now, submission.metadata
     )
     run.not_before = now + submission.delay if submission.delay else 0
+    run.group = submission.group
 
     def add(change: Change) -> int:
         head = change.head
@@ -125,7 +118,7 @@ def submit(
             raise Archived(thread.id)
         run.number = head.last = head.last + 1
         run.id = run_id(run.id, run.number)
-        if run.number == 1 or head.run.finished:
+        if head.run.finished:
             take_turn(change, unpack(pack(run), RunRecord))
             if then:
                 then(change)
@@ -144,8 +137,8 @@ def submit(
     rows: list[Row] = []
     while not rows:
         try:
-            return thread, thread.change(add, create=Head(new_version(), run, 0))
-        except (Conflict, Busy, Archived) as error:
+            return thread, thread.change(add, create=Head.new(now))
+        except (Conflict, Busy, Archived, OlderWorkerBusy, NewerFormat) as error:
             rows = thread.load([receipt])
             if not rows and not isinstance(error, Conflict):
                 raise

@@ -6,27 +6,27 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from onceward.errors import NotFound, Refused, Unstorable
-from onceward.runs.model import HEAD, Head, RunRecord, run_key, thread_part
-from onceward.state.frames import FRAMES, MAX_STATE_BYTES, Changes, Log, frame_span, size
+from onceward.runs import checkpoint_index
+from onceward.runs.head_writes import head_writes
+from onceward.runs.model import Head, RunRecord
+from onceward.state.frames import MAX_STATE_BYTES, Changes, Log, frame_span, size
 from onceward.state.snapshot import largest
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import FRAMES, HEAD, run_key, thread_part
 from onceward.storage.ports import (
     Backend,
     Conflict,
-    Insert,
     KeyRange,
     Mutation,
     Put,
     Row,
-    Swap,
     Unavailable,
-    new_version,
 )
+from onceward.storage.transactions import attempts
 
 T = TypeVar("T")
 
 _ID = re.compile(r"[^\x00-\x1f\x7f\ud800-\udfff]{1,512}")
-_WRITERS_KEPT = 8
 _TRIES_UNANSWERED = 4
 
 
@@ -51,6 +51,7 @@ class Change:
         self.now = thread.backend.clock.now()
         self.mutations: list[Mutation] = []
         self.events: list[Row] = []
+        self.saved: list[RunRecord] = []
         self.log: Log | None = None
         self.durable = True
         self.wakes = 0
@@ -62,7 +63,8 @@ class Change:
 
     def append(self, changes: Changes) -> None:
         """Add a frame to the thread's state."""
-        log, row = (self.log or self.thread.state()).append(self.part, changes)
+        before = self.log or self.thread.state()
+        log, row = before.append(self.part, changes)
         if size(log.snapshot) > MAX_STATE_BYTES:
             raise Unstorable(
                 f"the state is over the limit of {MAX_STATE_BYTES >> 20} MiB. "
@@ -71,11 +73,11 @@ class Change:
             )
         self.log = log
         self.head.frames = self.run.frames = log.first, log.last
-        self.mutations.append(Put(row))
+        self.mutations += [Put(row), *checkpoint_index.on_append(self.part, before, log)]
 
     def save(self, run: RunRecord) -> None:
-        """Store a run's own rows, which lists read. The head is ahead of them between changes of status."""
-        self.mutations += map(Put, run.rows(self.part))
+        """Store a run that is not, or is no longer, the one whose turn it is."""
+        self.saved.append(run)
 
 
 class Thread:
@@ -109,8 +111,8 @@ class Thread:
             spans.append(frame_span(self.part, max(frames[0], self.log.last + 1), frames[1]))
         rows = self.backend.store.read(spans)
         before = self.found
-        self._row = next((row for row in rows if row[:2] == (self.part, HEAD)), None)
-        self.found = unpack(self._row.value, Head) if self._row else None
+        row = next((row for row in rows if row[:2] == (self.part, HEAD)), None)
+        self._row, self.found = row, unpack(row.value, Head) if row else None
         self._frames = [row for row in rows if row.part == self.part and row.key.startswith(FRAMES)]
         if not (before and self.found and before.epoch == self.found.epoch):
             self.log = Log()
@@ -130,6 +132,8 @@ class Thread:
         return self.log
 
     def run(self, number: int) -> RunRecord | None:
+        if not self.head.has_run:
+            raise NotFound(f"thread {self.id!r} has no run yet")
         if number == self.head.run.number:
             return self.head.run
         rows = self.backend.store.read([KeyRange(self.part, run_key(number))])
@@ -138,23 +142,32 @@ class Thread:
     def change(self, edit: Callable[[Change], T], *, create: Head | None = None) -> T:
         """Apply `edit` to the latest head and commit, again and again until no other writer gets in between.
 
+        If the thread does not exist, `edit` is applied to `create`.
         `Conflict` comes out only if one of the edit's own conditions failed.
         """
         tried: dict[int, tuple[Change, T]] = {}
         unanswered = 0
-        while True:
+        # A worker that gave up would lose its step, and each conflict means that some writer got on.
+        for _ in attempts(f"thread {self.id!r}", tries=None):
             was = self._row
             value = was.value if was else pack(create or self.head)
             change = Change(self, unpack(value, Head))
             result = edit(change)
-            if not change.mutations and change.head == self.found:
+            if not (change.mutations or change.saved) and change.head == self.found:
                 return result
-            row = self._seal(change, was)
+            row, writes = head_writes(
+                self.part,
+                self.found,
+                self.version,
+                change.head,
+                change.now,
+                change.saved,
+                durable=change.durable,
+            )
             tried[row.version] = change, result
             try:
-                self.backend.store.commit(
-                    [Swap(row, was.version, change.durable) if was else Insert(row), *change.mutations]
-                )
+                # A run's rows come after the edit's own, which may hold an older copy of one.
+                self.backend.store.commit([writes[0], *change.mutations, *writes[1:]])
             except (Conflict, Unavailable) as error:
                 unanswered += isinstance(error, Unavailable)
                 self.load()
@@ -168,20 +181,7 @@ class Thread:
             else:
                 self._row, self.found = row, change.head
                 return self._committed(change, result)
-
-    def _seal(self, change: Change, was: Row | None) -> Row:
-        head = change.head
-        if was:
-            head.writers = [was.version, *head.writers][:_WRITERS_KEPT]
-        before = self.found.run if self.found else None
-        if (
-            not before
-            or before.number != head.run.number
-            or before.status != head.run.status
-            or before.finished
-        ):
-            change.save(head.run)
-        return Row(self.part, HEAD, pack(head), new_version(), *head.index())
+        raise AssertionError("unreachable")
 
     def _committed(self, change: Change, result: T) -> T:
         self.log = change.log or self.log

@@ -1,15 +1,19 @@
 """Sends what a commit calls for, and sweeps up what was lost on the way."""
 
-from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from onceward.runs import outbox
-from onceward.runs.model import DEADLINE, DUE, OUTBOX, rank, thread_of
+from onceward.runs.due import all_lanes
 from onceward.runs.thread import Thread
-from onceward.storage.ports import Backend, IndexEntry, KeyRange, Store, Unavailable, Wake
+from onceward.runs.upgrade import upgrade
+from onceward.storage.layout import OUTBOX, thread_of
+from onceward.storage.ports import Backend, KeyRange, Unavailable, Wake
+from onceward.storage.transactions import entries as entries
 
 _PAGE = 200
+# How long a sweep spends on threads in format 1. Without a queue, it is a worker that sweeps.
+_UPGRADE_SECONDS, _UPGRADE_SECONDS_IN_A_WORKER = 15, 1
 
 
 def announce(thread: Thread) -> None:
@@ -23,31 +27,23 @@ def announce(thread: Thread) -> None:
         outbox.publish(backend, rows)
 
 
-def entries(
-    store: Store, lanes: Sequence[str], up_to: float | None = None, page: int = _PAGE
-) -> Iterator[IndexEntry]:
-    after = None
-    while found := store.scan(lanes, limit=page, up_to=None if up_to is None else rank(up_to), after=after):
-        yield from found
-        if len(found) < page:
-            return
-        after, page = found[-1], min(page * 4, _PAGE)
-
-
 class Swept(NamedTuple):
     woken: int
     published: int
 
 
 def sweep(backend: Backend, grace: float) -> Swept:
-    """Wake the threads, and publish the events, that are overdue by more than `grace` seconds."""
+    """Wake the threads, and publish the events, that are overdue by more than `grace` seconds.
+
+    It also upgrades some of the threads that an earlier release wrote.
+    """
     from onceward.state.node_cache import remove_expired
 
     now, woken, published = backend.clock.now(), 0, 0
     failed: Unavailable | None = None
     if backend.queue:
         try:
-            for entry in entries(backend.store, [DUE, DEADLINE], now - grace):
+            for entry in entries(backend.store, all_lanes(backend.store), now - grace):
                 backend.queue.send(Wake(thread_of(entry.part)), now)
                 woken += 1
         except Unavailable as error:  # dead letters must go out even while the queue is down
@@ -56,6 +52,7 @@ def sweep(backend: Backend, grace: float) -> Swept:
     while page := [KeyRange(entry.part, entry.key) for entry in islice(unsent, _PAGE)]:
         published += outbox.publish(backend, sorted(backend.store.read(page), key=lambda row: row.rank))
     remove_expired(backend.store, now)
+    upgrade(backend, _UPGRADE_SECONDS if backend.queue else _UPGRADE_SECONDS_IN_A_WORKER)
     if failed:
         raise failed
     return Swept(woken, published)

@@ -33,6 +33,7 @@ from onceward.storage.ports import (
     Unavailable,
     new_version,
 )
+from onceward.storage.transactions import attempts
 from onceward.util.sized_cache import SizedCache
 
 T = TypeVar("T")
@@ -219,7 +220,7 @@ class Lines:
         """The first write at each index stands. Errors and interrupts, below zero, are replaced."""
         span = line.task(checkpoint, task.id)
         mutation: Mutation = Insert(Row(line.part, span.start, pack(task), new_version()))
-        while True:
+        for _ in attempts("a task's writes", tries=None):
             try:
                 return self.commit([mutation])
             except Conflict:
@@ -232,6 +233,7 @@ class Lines:
                     return None
             new = Row(line.part, span.start, pack(TaskWrites(task.id, task.path, merged)), new_version())
             mutation = Swap(new, rows[0].version) if rows else Insert(new)
+        return None
 
     def past(self, line: Line, place: FrameRange, channels: Iterable[str]) -> dict[str, Past]:
         """Each channel's last value among the checkpoint's ancestors, and the writes since."""

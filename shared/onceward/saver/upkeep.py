@@ -13,7 +13,7 @@ from onceward.state.frames import Log, Snapshot, size
 from onceward.storage import ports
 from onceward.storage.envelope import pack
 from onceward.storage.ports import Check, Conflict, Delete, Insert, KeyRange, Mutation, Put, Row, new_version
-from onceward.storage.transactions import BATCH_BYTES, BATCH_MUTATIONS, commit_in_batches, weight
+from onceward.storage.transactions import BATCH_BYTES, BATCH_MUTATIONS, attempts, commit_in_batches, weight
 from onceward.upstream import TranscriptRef
 
 _OWN_CHANNELS = ("__", "branch:", "join:")  # LangGraph's: never delta channels
@@ -28,13 +28,14 @@ def scan(store: ports.Store, lanes: list[str]) -> Iterator[ports.IndexEntry]:
 
 def remove(lines: Lines, line: Line, unwanted: Callable[[CheckpointRow, FrameRange], bool]) -> None:
     """Delete the checkpoints that `unwanted(entry, latest)` picks, with every byte that only they need."""
-    while True:
+    for _ in attempts("a thread's checkpoints", tries=None):
         try:
             return _remove(lines, line, unwanted)
         except Conflict:  # a checkpoint was put meanwhile
             continue
         except Moved:
             return again_if_moved(lambda: _remove(lines, line, unwanted))
+    return None
 
 
 def _remove(lines: Lines, line: Line, unwanted: Callable[[CheckpointRow, FrameRange], bool]) -> None:

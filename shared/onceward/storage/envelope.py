@@ -2,7 +2,7 @@
 
 import threading
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import msgspec
 import zstandard
@@ -11,8 +11,13 @@ from onceward.errors import OncewardError
 
 T = TypeVar("T")
 
-_PLAIN, _COMPRESSED = b"\x01", b"\x02"  # format version 1; a later version takes new bytes
+# By format. They are encoded alike: the second exists so that release 0.1.0 refuses what is marked with it.
+_PLAIN, _COMPRESSED = (b"\x01", b"\x03"), (b"\x02", b"\x04")
 _WORTH_COMPRESSING = 512
+
+
+class NewerFormat(OncewardError):
+    """A later release wrote this, and this one could do it harm."""
 
 
 class _Contexts(threading.local):
@@ -26,19 +31,19 @@ class _Contexts(threading.local):
 _zstd = _Contexts()
 
 
-def pack(record: Any) -> bytes:
+def pack(record: Any, format: Literal[1, 2] = 1) -> bytes:
     data = msgspec.msgpack.encode(record)
     if len(data) < _WORTH_COMPRESSING:
-        return _PLAIN + data
-    return _COMPRESSED + _zstd.compressor.compress(data)
+        return _PLAIN[format - 1] + data
+    return _COMPRESSED[format - 1] + _zstd.compressor.compress(data)
 
 
 def unpack(value: bytes, shape: type[T]) -> T:
     form, data = value[:1], value[1:]
-    if form == _COMPRESSED:
+    if form in _COMPRESSED:
         data = _zstd.decompressor.decompress(data)
-    elif form != _PLAIN:
-        raise OncewardError(f"stored format {form.hex()} is from a newer Onceward: upgrade this worker")
+    elif form not in _PLAIN:
+        raise NewerFormat(f"stored format {form.hex()} is from a newer Onceward: upgrade this worker")
     record: T = _decoder(shape).decode(data)  # type: ignore[arg-type]
     return record
 

@@ -116,6 +116,7 @@ INCIDENT, NOTICE = "incident", "notice"
 ACTIONS, LETTER_THREADS, DELIVERIES = "a/", "thread/", "to/"
 OPEN_LETTERS, CLOSED_LETTERS = "letters/open", "letters/closed"
 PASSING_LETTERS = "letters/passing"  # parts that no list shows, kept only to recognise a repeat
+THREAD_LETTERS = "letters/thread/"  # then a digest of the thread's id
 OPEN_INCIDENTS, RESOLVED_INCIDENTS = "incidents/open", "incidents/resolved"
 
 
@@ -138,10 +139,6 @@ def daily_digest_part(day: object) -> str:
 def incident_lane(lane: str, incident_id: str) -> str:
     """One incident's share of `OPEN_LETTERS` or `CLOSED_LETTERS`."""
     return f"{lane}/{incident_id}"
-
-
-def thread_letters_lane(thread_id: str) -> str:
-    return f"letters/thread/{digest(thread_id)}"
 
 
 def deliveries_lane(channel: str) -> str:

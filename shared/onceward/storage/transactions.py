@@ -5,6 +5,7 @@ import random
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from onceward.storage.layout import rank
 from onceward.storage.ports import (
@@ -19,6 +20,8 @@ from onceward.storage.ports import (
     Store,
     Unavailable,
 )
+
+M = TypeVar("M", bound=Mutation)
 
 BATCH_BYTES = 16 * 2**20
 BATCH_MUTATIONS = MAX_COMMIT_MUTATIONS // 4
@@ -61,9 +64,9 @@ def weight(mutation: Mutation) -> int:
     return 0 if isinstance(mutation, Check | Delete) else len(mutation.row.value)
 
 
-def batches(mutations: Iterable[Mutation]) -> Iterator[list[Mutation]]:
+def batches(mutations: Iterable[M]) -> Iterator[list[M]]:
     """Splits work that need not be atomic into commits that the store takes."""
-    batch: list[Mutation] = []
+    batch: list[M] = []
     size = 0
     for mutation in mutations:
         if batch and (len(batch) >= BATCH_MUTATIONS or size + weight(mutation) > BATCH_BYTES):

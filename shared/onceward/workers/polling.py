@@ -4,13 +4,17 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 
 from onceward.errors import OncewardError
-from onceward.runs.model import DEADLINE, DUE, HEAD, Head, thread_of
-from onceward.runs.wakeups import entries
-from onceward.storage.envelope import unpack
+from onceward.runs.due import lanes
+from onceward.runs.head_writes import OlderWorkerBusy
+from onceward.runs.model import Head
+from onceward.storage.envelope import NewerFormat, unpack
+from onceward.storage.layout import HEAD, thread_of
 from onceward.storage.ports import KeyRange, Unavailable, Wake
+from onceward.storage.transactions import entries
 from onceward.workers.worker import Worker
 
 log = logging.getLogger("onceward")
@@ -20,7 +24,10 @@ _CHORES_SECONDS = 5
 
 
 class Poller:
-    """Leaves alone the runs of graphs that this process does not have."""
+    """Leaves alone the runs of graphs that this process does not have.
+
+    It scans only its own graphs' lanes. Those of format 1 mix all graphs, so it notes what it passed over.
+    """
 
     def __init__(self, worker: Worker, chores: Callable[[], object]) -> None:
         self.worker, self.store, self.clock = worker, worker.backend.store, worker.backend.clock
@@ -31,7 +38,8 @@ class Poller:
         self._lock = threading.Lock()
 
     def step(self) -> bool:
-        for entry in entries(self.store, [DUE, DEADLINE], self.clock.now(), page=4):
+        graphs = self._graphs()
+        for entry in entries(self.store, lanes(graphs), self.clock.now(), page=4):
             mark = entry.part, entry.rank
             with self._lock:  # so that this process's own threads do not race for one claim
                 if mark in self._busy or self._foreign.get(entry.part) == entry.rank:
@@ -42,8 +50,15 @@ class Poller:
             try:
                 if self.worker.invoke(Wake(thread_of(entry.part)), ours, free):
                     return True
+            except OlderWorkerBusy:
+                continue
+            except NewerFormat as error:
+                self._foreign[entry.part] = entry.rank
+                log.warning("leaving a run alone: %s", error)
             finally:
                 free()
+            if graphs & self._broken:  # the rest of its lane need not be read
+                return self.step()
         return False
 
     def work(self, until_idle: bool, threads: int, stop: threading.Event) -> None:
@@ -78,6 +93,9 @@ class Poller:
         for other in others:
             other.result()
 
+    def _graphs(self) -> set[str]:
+        return set(self.worker.graphs) - self._broken
+
     def _ours(self, graph: str, part: str, rank: int) -> bool:
         if graph in self.worker.graphs and graph not in self._broken:
             try:
@@ -89,10 +107,11 @@ class Poller:
         return False
 
     def _next_due(self) -> float | None:
-        for entry in entries(self.store, [DUE], page=4):
+        for entry in entries(self.store, lanes(self._graphs(), deadlines=False), page=4):
             if self._foreign.get(entry.part) == entry.rank:
                 continue
             for row in self.store.read([KeyRange(entry.part, HEAD)]):
-                if self._ours(unpack(row.value, Head).run.graph, entry.part, entry.rank):
-                    return entry.rank / 1e6
+                with suppress(NewerFormat):
+                    if self._ours(unpack(row.value, Head).run.graph, entry.part, entry.rank):
+                        return entry.rank / 1e6
         return None
