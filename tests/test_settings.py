@@ -75,11 +75,11 @@ class Reading(BaseModel):
 
 
 def test_an_app_uses_the_settings_that_it_is_given_and_no_others(tmp_path):
-    @onceward.healing(schema=Reading)
     def measure(city: str):
         raise ConnectionError
 
-    graph = StateGraph(dict).add_node("n", lambda _: measure("Oslo")).set_entry_point("n").compile()
+    measure = onceward.healing(measure, schema=Reading)
+    graph = StateGraph(dict).add_node("n", lambda _: measure(city="Oslo")).set_entry_point("n").compile()
     settings = Settings(
         home=tmp_path / "given",
         retries=0,
