@@ -2,21 +2,21 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 from onceward import telemetry
+from onceward.archive.archiver import Archiver
 from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.topic import in_process
-from onceward.errors import NotFound
 from onceward.graphs.registry import Graphs
 from onceward.runs import commands, views, wakeups
 from onceward.runs.commands import Actor, RunCommand, Signature, Verdict
 from onceward.runs.queries import Queries
 from onceward.runs.submit import Submission, submit
-from onceward.runs.thread import Archived, Change, Thread, checked_id
+from onceward.runs.thread import Thread
 from onceward.runs.views import EffectView, Run, RunSummary
 from onceward.settings import Settings
 from onceward.storage.ports import Backend, Wake
@@ -61,6 +61,7 @@ class App:
         self.backend = connect(self.settings, backend)
         if backend is None:
             self.backend = in_process(self.backend, self.prepare)
+        self._archiver = Archiver(self.backend, lambda thread_id: self.dead_letters.erase(thread_id))
         self._lock = threading.RLock()
         self._worker: Worker | None = None
 
@@ -90,13 +91,13 @@ class App:
             delay=delay,
             if_busy=if_busy,
         )
-        thread, number = self._unarchived(submission, lambda: submit(self.backend, submission))
-        if thread.head.archived:  # a repeat, whose caller will want to read its run
-            self.restore(thread.id)
-            thread.load()
+        thread, number = self._archiver.adding_to(
+            submission.thread_id, lambda: submit(self.backend, submission)
+        )
+        run = self._view(thread, number)
         if number == thread.head.run.number:
             wakeups.announce(thread)
-        return self._view(thread, number)
+        return run
 
     def get(self, thread_id: str, run_id: str | None = None) -> Run:
         """The thread's latest run, or the one named."""
@@ -199,14 +200,12 @@ class App:
         **who: Unpack[Signature],
     ) -> Run:
         """LangGraph's `update_state`, on a thread that is not running. With `checkpoint_id` it forks."""
-        from onceward.runs import editing
+        from onceward.runs import states
 
-        def update(change: Change, number: int) -> None:
-            commands.require_turn(change, number, "update")
-            prepared = self.worker.prepared(change.run.graph)
-            editing.update_state(change, prepared, values, as_node, checkpoint_id)
-
-        return self._perform(thread_id, None, who, update, frame)
+        given = {"values": values, "as_node": as_node, "checkpoint_id": checkpoint_id}
+        return self._perform(
+            thread_id, None, who, partial(states.update, graphs=self.worker.prepared, **given), frame
+        )
 
     def step(self) -> bool:
         """Run one invocation, if one is due. Returns whether it ran one."""
@@ -224,7 +223,9 @@ class App:
         """`submit`, and run the first step in this call."""
         self.worker.prepared(graph)
         submission = Submission.of(graph, input, **options)
-        return self._view(*self._unarchived(submission, lambda: self.worker.start(submission)))
+        return self._view(
+            *self._archiver.adding_to(submission.thread_id, lambda: self.worker.start(submission))
+        )
 
     def hand_over(self) -> None:
         """Stop taking work and release this process's leases, so that other workers go on at once."""
@@ -244,24 +245,16 @@ class App:
         self, older_than: float | None = None, *, dry_run: bool = False, task: int = 0, tasks: int = 1
     ) -> "ArchiveCounts":
         """Archive what ended more than `older_than` days ago. `tasks` callers can share the work."""
-        from onceward.archive.job import Job
-        from onceward.archive.table import required
-
         days = self.settings.archive.retention_days if older_than is None else older_than
-        job = Job(self.backend, required(self._archive), self.graphs, days, task, tasks)
-        return job.rehearse() if dry_run else job.run()
+        return self._archiver.archive(self.graphs, days, dry_run, task, tasks)
 
     def restore(self, thread_id: str) -> bool:
         """Bring back all of the thread's history. Returns whether any was archived."""
-        from onceward.archive.restore import restore
-
-        return restore(self.backend, self._archive, checked_id(thread_id, "thread_id"))
+        return self._archiver.restore(thread_id)
 
     def delete(self, thread_id: str) -> None:
         """Erase a finished thread from every store. Its requests and business keys still cannot repeat."""
-        from onceward.archive.erase import delete
-
-        delete(self.backend, self._archive, checked_id(thread_id, "thread_id"), self._erase_dead_letters)
+        self._archiver.delete(thread_id)
 
     def migrate(self) -> None:
         self.backend.store.migrate()
@@ -272,7 +265,7 @@ class App:
 
     def prepare(self, graph: str) -> object:
         """Import the graph, if it is known here, and with it the classes that its state may hold."""
-        return graph in self.graphs and self.graphs[graph]
+        return self.graphs.classes(graph)
 
     @cached_property
     def queries(self) -> Queries:
@@ -316,26 +309,6 @@ class App:
     def _archive(self) -> "Table | None":
         return self.backend.services.archive
 
-    def _erase_dead_letters(self, thread_id: str) -> object:
-        return self.dead_letters.erase(thread_id)
-
-    def _unarchived(
-        self, submission: Submission, add: Callable[[], tuple[Thread, int]]
-    ) -> tuple[Thread, int]:
-        """New input brings an archived thread back first, and finishes a deletion that died halfway."""
-        try:
-            return add()
-        except Archived:
-            from onceward.archive.erase import delete
-            from onceward.archive.restore import Deleting
-
-            thread_id = str(submission.thread_id)
-            try:
-                self.restore(thread_id)
-            except Deleting:
-                delete(self.backend, self._archive, thread_id, self._erase_dead_letters, only_if_begun=True)
-        return add()
-
     def _perform(
         self,
         thread_id: str,
@@ -351,10 +324,4 @@ class App:
         return self._view(thread, number)
 
     def _view(self, thread: Thread, number: int) -> Run:
-        run = thread.run(number)
-        if run is None:  # a repeat of an old request
-            self.restore(thread.id)
-            run = thread.run(number)
-        if run is None:
-            raise NotFound(f"run {number} of thread {thread.id!r} is archived")
-        return views.view(thread, run, self.prepare)
+        return views.view(thread, self._archiver.run(thread, number), self.prepare)

@@ -193,7 +193,7 @@ def _continue(
 def update(thread: str, specs: tuple[str, ...], as_json: bool, **options: Any) -> None:
     """Update THREAD's state, as LangGraph's update_state does. Its run must not be running.
 
-    A stored value that its class now refuses is replaced whole. The others pass through their reducers.
+    Values pass through the graph's reducers. To bypass one, write {"KEY": {"__overwrite__": VALUE}}.
     """
     output.divert_prints()
     app = open_app(specs)

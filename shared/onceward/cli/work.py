@@ -123,7 +123,7 @@ def finish(app: "App", runs: Iterable[tuple[str, str]], threads: int, each: Call
 def require_graph(app: "App", name: str) -> None:
     if name not in app.graphs:
         raise NotFound(unknown(name))
-    app.graphs[name]
+    app.graphs.load(name)
 
 
 def unknown(name: str) -> str:
@@ -146,7 +146,7 @@ def prepare(app: "App") -> None:
             else "no graphs: pass --graph PATH.py:VARIABLE, or add a langgraph.json"
         )
     for name in app.graphs:
-        app.graphs[name]
+        app.graphs.load(name)
     for name in strangers:
         output.note(f"Leaving some runs alone: {unknown(name)}")
 

@@ -89,7 +89,7 @@ class DeadLetters(Catalogue):
             from onceward.runs.correcting import correct
 
             _require_dead(run)
-            correct(change, self.host.worker.prepared(run.graph), values, as_node)
+            correct(change, self.host.worker.prepared, values, as_node)
             commands.retry(change, run.number)
 
         mark = fingerprint((values, as_node), name="the corrected state").hex()

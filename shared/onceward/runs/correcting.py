@@ -7,24 +7,25 @@ from langgraph.errors import InvalidUpdateError
 
 from onceward.effects.model import read_effects
 from onceward.errors import Refused
-from onceward.runs import commands, history
+from onceward.runs import commands, history, states
 from onceward.runs.editing import update_state
 from onceward.runs.thread import Change
-from onceward.runs.views import EffectView
+from onceward.runs.views import EffectView, values_in
 from onceward.state.snapshot import header_of
-from onceward.stepping.prepared_graph import PreparedGraph
+from onceward.stepping.prepared_graph import PreparedGraphs
 from onceward.util.text import one_line
 
 
-def correct(change: Change, prepared: PreparedGraph, values: Any, as_node: str | None) -> None:
+def correct(change: Change, graphs: PreparedGraphs, values: Any, as_node: str | None) -> None:
     run = change.run
     commands.require_settled(change, run, "correct the state")
     if run.rolling_back:
         raise Refused("cannot correct the state of a run that is being rolled back")
-    # LangGraph drops the keys that it does not know, and the run would die of the same cause.
-    if isinstance(values, dict) and (
-        strange := [key for key in values if key not in prepared.graph.channels]
-    ):
+    prepared = states.to_update(change.thread, graphs)
+    # LangGraph drops the keys that it does not know, and the run would die of the same cause. A key that only
+    # the stored state has is taken, because naming it is how to be rid of a value whose class is gone.
+    known = {*prepared.graph.channels, *values_in(change.thread.state().snapshot)}
+    if isinstance(values, dict) and (strange := [key for key in values if key not in known]):
         raise Refused(f"the state of graph {run.graph!r} has no key {strange[0]!r}")
     stuck = set(run.cursor.next)
     since = None if as_node in stuck else _first_step_after(change, as_node)

@@ -1,16 +1,18 @@
-"""A thread's states as LangGraph's `StateSnapshot`s. Unlike the other queries, these need the graph."""
+"""LangGraph's `get_state`, `get_state_history` and `update_state`. Unlike the rest, they need the graph."""
+
+from typing import Any
 
 from langgraph.types import StateSnapshot
 
 from onceward.errors import Refused
-from onceward.runs import history
-from onceward.runs.thread import Thread
+from onceward.runs import commands, editing, history
+from onceward.runs.thread import Change, Thread
 from onceward.stepping.history import state_snapshot
-from onceward.stepping.prepared_graph import PreparedGraphs
+from onceward.stepping.prepared_graph import PreparedGraph, PreparedGraphs
 
 
 def state(thread: Thread, graphs: PreparedGraphs, checkpoint_id: str | None) -> StateSnapshot:
-    prepared = graphs(thread.head.run.graph)
+    prepared = _to_read(thread, graphs)
     questions = () if checkpoint_id else thread.head.run.questions
     return state_snapshot(prepared, thread.id, history.snapshot_at(thread, checkpoint_id), questions)
 
@@ -18,9 +20,30 @@ def state(thread: Thread, graphs: PreparedGraphs, checkpoint_id: str | None) -> 
 def past(thread: Thread, graphs: PreparedGraphs, limit: int | None, before: object) -> list[StateSnapshot]:
     if limit is not None and (type(limit) is not int or limit < 0):
         raise Refused("limit must be a whole number, at least 0")
-    prepared = graphs(thread.head.run.graph)
+    prepared = _to_read(thread, graphs)
     snapshots = history.checkpoints(thread, limit=limit, before=_checkpoint_id(before))
     return [state_snapshot(prepared, thread.id, snapshot) for snapshot in snapshots]
+
+
+def update(
+    change: Change,
+    number: int,
+    graphs: PreparedGraphs,
+    values: Any,
+    as_node: str | None,
+    checkpoint_id: str | None,
+) -> None:
+    """A command."""
+    commands.require_turn(change, number, "update")
+    editing.update_state(change, to_update(change.thread, graphs), values, as_node, checkpoint_id)
+
+
+def to_update(thread: Thread, graphs: PreparedGraphs) -> PreparedGraph:
+    return graphs(thread.head.run.graph).inspected(thread.id, thread.state().snapshot, "threads.update")
+
+
+def _to_read(thread: Thread, graphs: PreparedGraphs) -> PreparedGraph:
+    return graphs(thread.head.run.graph).inspected(thread.id, thread.state().snapshot)
 
 
 def _checkpoint_id(before: object) -> str | None:

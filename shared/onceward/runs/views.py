@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from langgraph.types import Interrupt
 
 Prepare = Callable[[str], object]
-"""Imports the graph of this name, and with it the classes that its state may hold. False if it is unknown."""
+"""Imports the graph of this name, and with it the classes that its state may hold. None if it is unknown."""
 LazyGraph = Callable[[], object]
 
 _ROUTING_CHANNELS = ("branch:", "join:", "__pregel", "__start__")
