@@ -36,7 +36,6 @@ from langgraph.pregel import _runner as runner_module
 from langgraph.pregel._algo import (
     apply_writes,
     increment,
-    prepare_next_tasks,
     sanitize_untracked_values_in_send,
 )
 from langgraph.pregel._checkpoint import LATEST_VERSION, channels_from_checkpoint, copy_checkpoint
@@ -45,12 +44,9 @@ from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop, SyncPregelLoop
 from langgraph.pregel._messages import ensure_message_ids
 from langgraph.pregel._runner import PregelRunner
 from langgraph.pregel._write import ChannelWrite
-from langgraph.pregel.main import _build_server_info as build_server_info
 from langgraph.pregel.main import _coerce_context as coerce_context
 from langgraph.store.memory import _compare_values as compare_values
 from langgraph.store.memory import _does_match as namespace_matches
-from langgraph_sdk.runtime import _ExecutionRuntime as ExecutionRuntime
-from langgraph_sdk.runtime import _ReadRuntime as ReadRuntime
 
 __all__ = [
     "CONF",
@@ -76,10 +72,8 @@ __all__ = [
     "ChannelWrite",
     "DeltaSnapshot",
     "DirectlyInjectedToolArg",
-    "ExecutionRuntime",
     "PregelLoop",
     "PregelRunner",
-    "ReadRuntime",
     "RunnableCallable",
     "RunnableSeq",
     "SyncPregelLoop",
@@ -88,7 +82,6 @@ __all__ = [
     "TranscriptRef",
     "TranscriptWrite",
     "apply_writes",
-    "build_server_info",
     "channels_from_checkpoint",
     "coerce_context",
     "compare_values",
@@ -101,7 +94,6 @@ __all__ = [
     "loop_module",
     "namespace_matches",
     "patch_configurable",
-    "prepare_next_tasks",
     "runner_module",
     "sanitize_untracked_values_in_send",
 ]

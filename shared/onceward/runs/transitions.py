@@ -42,9 +42,16 @@ def claim(change: Change, settings: Settings) -> Slot | None:
                 continue
         slot.lease, slot.due = new_version(), now + settings.lease_seconds
         slot.attempts += 1
-        change.durable = False  # nothing that follows can reach the disk without it
+        change.durable = False  # a claim need not be synced, because the next durable commit flushes it
         return slot
     return None
+
+
+def progressed(change: Change, slot: Slot) -> None:
+    """Something inside the step finished for good, so the troubles before it no longer count."""
+    slot.attempts, slot.postponed_since = 1, None
+    if len(change.run.slots) == 1:
+        change.run.failures = []
 
 
 def step_finished(change: Change, finished: FinishedStep, keep: Slot | None) -> None:
@@ -76,7 +83,7 @@ def _next_slot(change: Change, keep: Slot | None) -> Slot:
     return Slot(keep.due, lease=keep.lease, attempts=1) if keep else Slot(change.now)
 
 
-def held(
+def step_unfinished(
     change: Change, slot: Slot, unfinished: UnfinishedStep, settings: Settings, *, doubtful: bool
 ) -> None:
     run, now = change.run, change.now

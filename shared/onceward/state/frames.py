@@ -25,6 +25,7 @@ MAX_STATE_BYTES = 64 * 2**20  # a whole frame has to fit in one commit
 _ROW_COST = 512  # reading a row takes about as long as reading this many bytes
 _SLACK = 2048
 _WORTH_DIFFING = 128
+_WORTH_A_BASE = 1024
 
 
 class Frame(Struct, array_like=True):
@@ -33,7 +34,9 @@ class Frame(Struct, array_like=True):
     edits: dict[str, list[tuple[int, int, bytes]]]
     removed: list[str]
     bases: dict[str, str] = {}
-    """For a new name, the value that its edits start from."""
+    """For some names, another name whose value in the frame before is what their edits start from."""
+    copies: dict[str, str] = {}
+    """Names that end up with the same value as another."""
 
     def cost(self) -> int:
         edited = sum(len(edit[2]) + 8 for edits in self.edits.values() for edit in edits)
@@ -41,7 +44,54 @@ class Frame(Struct, array_like=True):
 
 
 def size(snapshot: Snapshot) -> int:
-    return sum(map(len, snapshot)) + sum(map(len, snapshot.values()))
+    """Equal values count once, as they are stored once."""
+    return sum(map(len, snapshot)) + sum(map(len, set(snapshot.values())))
+
+
+def _whole(snapshot: Snapshot) -> Frame:
+    frame, names = Frame(True, {}, {}, []), dict[bytes, str]()
+    for name, value in snapshot.items():
+        if len(value) >= _WORTH_DIFFING and (first := names.setdefault(value, name)) != name:
+            frame.copies[name] = first
+        else:
+            frame.values[name] = value
+    return frame
+
+
+def _difference(before: Snapshot, changes: Changes) -> Frame:
+    """Subgraphs and finished tasks hold copies of the state, so a value may be close to another name's."""
+    frame = Frame(False, {}, {}, [])
+    held: dict[bytes, str] | None = None
+    added: dict[bytes, str] = {}
+    for name, new in changes.items():
+        old = before.get(name)
+        if new == old:
+            continue
+        if new is None:
+            frame.removed.append(name)
+        elif len(new) < _WORTH_DIFFING:
+            frame.values[name] = new
+        elif (first := added.setdefault(new, name)) != name:
+            frame.copies[name] = first
+        else:
+            if held is None:
+                held = {value: other for other, value in before.items() if len(value) >= _WORTH_DIFFING}
+            if new in held:
+                frame.bases[name] = held[new]
+                continue
+            if held and len(new) > _WORTH_A_BASE and len(old or b"") < len(new) / 2:
+                base = _nearest(held, new)
+                if len(base) > len(old or b""):
+                    frame.bases[name], old = held[base], base
+            if old is None:
+                frame.values[name] = new
+            else:
+                frame.edits[name] = diff(old, new)
+    return frame
+
+
+def _nearest(values: Iterable[bytes], new: bytes) -> bytes:
+    return min(values, key=lambda value: abs(len(value) - len(new)))
 
 
 def frame_key(number: int) -> str:
@@ -61,28 +111,12 @@ class Log(NamedTuple):
     cost: int = 0
 
     def append(self, part: str, changes: Changes) -> tuple["Log", Row]:
-        snapshot = dict(self.snapshot)
-        frame = Frame(False, {}, {}, [])
-        for name, new in changes.items():
-            old = snapshot.get(name)
-            if new == old:
-                continue
-            if new is None:
-                del snapshot[name]
-                frame.removed.append(name)
-                continue
-            snapshot[name] = new
-            if old is None and len(new) > _SLACK and self.snapshot:  # a paused step holds copies of the state
-                base = min(self.snapshot, key=lambda other: abs(len(self.snapshot[other]) - len(new)))
-                frame.bases[name], old = base, self.snapshot[base]
-            if old is None or len(new) < _WORTH_DIFFING:
-                frame.values[name] = new
-            else:
-                frame.edits[name] = diff(old, new)
+        frame = _difference(self.snapshot, changes)
+        snapshot = {name: value for name, value in {**self.snapshot, **changes}.items() if value is not None}
         number = self.last + 1
         log = Log(snapshot, self.first, number, self.cost + frame.cost())
         if not self.last or log.cost > 2 * size(snapshot) + _SLACK:
-            frame = Frame(True, snapshot, {}, [])
+            frame = _whole(snapshot)
             log = Log(snapshot, number, number, frame.cost())
         return log, Row(part, frame_key(number), pack(frame))
 
@@ -102,6 +136,7 @@ class Log(NamedTuple):
                 value = values[name]
                 values[name] = buffer = value if isinstance(value, bytearray) else bytearray(value)
                 patch(buffer, edits)
+            values.update({name: bytes(values[first]) for name, first in frame.copies.items()})
             for name in frame.removed:
                 del values[name]
             last, cost = number, cost + frame.cost()

@@ -1,4 +1,4 @@
-"""How a LangGraph checkpoint is laid out in an image. Reading one needs no graph."""
+"""How a LangGraph checkpoint is laid out in a snapshot. Reading one needs no graph."""
 
 import json
 from typing import Any
@@ -6,16 +6,20 @@ from typing import Any
 import msgspec
 
 from onceward.state.codec import decode
-from onceward.state.frames import Snapshot
+from onceward.state.frames import Changes, Snapshot
 
 HEADER = "checkpoint"
 OPTIONS = "options"  # the run's config and context
 VALUE = "v:"  # by channel
-UNTRACKED = "u:"  # by channel: values that last until the run ends or pauses
+UNTRACKED = "u:"  # by channel: values that last until the run ends or pauses; empty if it lives in memory
 SHOWN = "o:"  # by channel: what it reads as, where that is not its stored value
-WRITES = "w:"  # by batch: writes of the step's finished tasks
-SUBGRAPH = "g:"  # by namespace: checkpoints of a subgraph that paused in this step
-STATEFUL = "s:"  # by namespace: checkpoints of a subgraph that keeps state between calls
+PROGRESS = "p:"  # by position: a task that finished or a subgraph that started in this step
+INNER = "c:"  # by position: that task's large writes, or that subgraph's checkpoint
+STATEFUL = "s:"  # by namespace: the checkpoint of a subgraph that keeps state between calls
+# Unfinished work in LangGraph's own form, as format 1 and adopted threads have it. These are only read.
+WRITES = "w:"  # by batch: the writes of the step's finished tasks, by task id
+SUBGRAPH = "g:"  # by namespace: the checkpoints of a subgraph that paused in this step
+UNFINISHED = (PROGRESS, INNER, WRITES, SUBGRAPH)
 
 
 class Header(msgspec.Struct, array_like=True):
@@ -45,8 +49,13 @@ def header_of(snapshot: Snapshot) -> Header | None:
 
 def section(snapshot: Snapshot, prefix: str) -> dict[str, Any]:
     """The decoded values under a prefix."""
-    names = [name[len(prefix) :] for name in snapshot if name.startswith(prefix)]
+    names = [name[len(prefix) :] for name in snapshot if name.startswith(prefix) and snapshot[name]]
     return {name: decode(snapshot[prefix + name], name=name) for name in names}
+
+
+def has_live_values(snapshot: Changes) -> bool:
+    """Whether an `UntrackedValue` holds something that only this process has."""
+    return any(data == b"" and name.startswith(UNTRACKED) for name, data in snapshot.items())
 
 
 def output_of(snapshot: Snapshot) -> Any:

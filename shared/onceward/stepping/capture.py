@@ -1,20 +1,24 @@
-"""Turns LangGraph's live channels into an image."""
+"""Turns LangGraph's live channels, and its tasks' writes, into a snapshot's values."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from langgraph.channels import BaseChannel, DeltaChannel, UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
+from langgraph.types import Send
 
+from onceward.errors import Unstorable
 from onceward.state.codec import encode
 from onceward.state.frames import Snapshot
-from onceward.state.snapshot import HEADER, SHOWN, SUBGRAPH, UNTRACKED, VALUE, WRITES, Header
-from onceward.upstream import MISSING
+from onceward.state.snapshot import HEADER, SHOWN, UNFINISHED, UNTRACKED, VALUE, Header, section
+from onceward.upstream import ERROR, MISSING, TASKS, sanitize_untracked_values_in_send
+from onceward.util.text import describe
 
 Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 
-_OF_ONE_STEP = (SHOWN, WRITES, SUBGRAPH)
+_OF_ONE_STEP = (SHOWN, *UNFINISHED)
 # These expect a saver to rebuild them from history. The log stores only what changed anyway, so it
 # takes their whole values, and no load depends on old checkpoints.
 _REBUILT = {DeltaChannel, TranscriptChannel}
@@ -60,20 +64,67 @@ def capture(previous: Snapshot, head: Header, channels: Channels) -> dict[str, b
         bases = type(channel).__mro__  # isinstance is slow on these abstract classes
         if UntrackedValue in bases:
             if channel.is_available():
-                changes[UNTRACKED + name] = encode(channel.get(), name=name)
+                changes[UNTRACKED + name] = _untracked(name, channel.get())
             continue
         value = MISSING
         if name in head.versions:
             value = channel.checkpoint() if _REBUILT.isdisjoint(bases) else channel.get()
         if value is not MISSING:
-            changes[VALUE + name] = encode(value, name=name)
+            changes[VALUE + name] = _encode(name, value, channels, changes)
         if name in output and (channel.get() if channel.is_available() else MISSING) is not value:
             changes.update(shown(channels, [name]))
     return changes
 
 
 def shown(channels: Channels, names: Iterable[str]) -> dict[str, bytes]:
-    return {
-        SHOWN + name: encode(channels[name].get(), name=name) if channels[name].is_available() else b""
-        for name in names
-    }
+    changes = {}
+    for name in names:
+        channel = channels[name]
+        if not channel.is_available():
+            changes[SHOWN + name] = b""
+        elif isinstance(channel, UntrackedValue):
+            changes[SHOWN + name] = _untracked(name, channel.get())
+        else:
+            changes[SHOWN + name] = encode(channel.get(), name=name)
+    return changes
+
+
+def restore_untracked(snapshot: Snapshot, channels: Channels) -> None:
+    for name, value in section(snapshot, UNTRACKED).items():
+        if name in channels:
+            channels[name].update([value])
+
+
+def encode_writes(writes: Iterable[tuple[str, Any]], channels: Channels) -> list[tuple[str, bytes]]:
+    """As in LangGraph, an untracked value that cannot be stored is left out."""
+    encoded = []
+    for name, value in writes:
+        try:
+            encoded.append((name, _encode(name, value, channels, {})))
+        except Unstorable:
+            if name == ERROR:
+                encoded.append((name, encode(RuntimeError(describe(value)), name=name)))
+            elif not isinstance(channels.get(name), UntrackedValue):
+                raise
+    return encoded
+
+
+def _untracked(name: str, value: Any) -> bytes:
+    with suppress(Unstorable):
+        return encode(value, name=name)
+    return b""
+
+
+def _encode(name: str, value: Any, channels: Channels, changes: dict[str, bytes | None]) -> bytes:
+    try:
+        return encode(value, name=name)
+    except Unstorable:
+        if name != TASKS:
+            raise
+
+    def without_untracked(send: Any) -> Any:
+        return sanitize_untracked_values_in_send(send, channels) if isinstance(send, Send) else send
+
+    changes[UNTRACKED + TASKS] = b""  # the `Send`s are whole only in this process
+    stripped = list(map(without_untracked, value)) if isinstance(value, list) else without_untracked(value)
+    return encode(stripped, name=name)

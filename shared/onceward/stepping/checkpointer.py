@@ -1,7 +1,7 @@
-"""The checkpointer that LangGraph sees during one invocation. It reads an image and writes to memory."""
+"""The checkpointer that LangGraph sees. It reads a snapshot, and what LangGraph puts stays in memory."""
 
 import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,24 +16,23 @@ from langgraph.checkpoint.base import (
     PendingWrite,
 )
 
-from onceward.errors import Unstorable
-from onceward.state.codec import decode, encode
+from onceward.state.codec import decode
 from onceward.state.frames import Snapshot
+from onceward.state.progress import SubgraphRecord, TaskRecord, memory_of, under
 from onceward.state.snapshot import STATEFUL, SUBGRAPH, VALUE, WRITES, header_of, section
-from onceward.stepping.task_tracking import whereabouts
+from onceward.stepping.progress import StepProgress
 from onceward.upstream import (
-    ERROR,
+    CONF,
     LATEST_VERSION,
     NS_END,
-    NS_SEP,
     RESUME,
     DeltaSnapshot,
     TranscriptWrite,
     copy_checkpoint,
 )
-from onceward.util.text import describe
 
-_COUNTERS = "counters_since_delta_snapshot"
+LOADED = "__onceward_loaded"
+"""In a subgraph's config: the checkpoint that was found for it by its position, or None."""
 
 
 @dataclass
@@ -48,8 +47,6 @@ class _Namespace:
     latest: str | None = None
     saved: dict[str, _Saved] = field(default_factory=dict)
     writes: dict[str, dict[tuple[str, int], tuple[str, str, Any]]] = field(default_factory=dict)
-    task: str | None = None
-    """The step's task that wrote to it in this invocation."""
 
     def pending(self, checkpoint_id: str) -> list[PendingWrite]:
         writes = self.writes.get(checkpoint_id, {})
@@ -57,73 +54,82 @@ class _Namespace:
         return [(key[0], *writes[key][1:]) for key in order]
 
 
-def encode_writes(writes: Sequence[PendingWrite]) -> list[tuple[str, str, bytes]]:
-    encoded = []
-    for task, channel, value in writes:
-        try:
-            encoded.append((task, channel, encode(value, name=channel)))
-        except Unstorable:
-            if channel != ERROR:
-                raise
-            encoded.append((task, channel, encode(RuntimeError(describe(value)), name=channel)))
-    return encoded
+def writes_by_id(snapshot: Snapshot, batch: int | None = None) -> list[PendingWrite]:
+    """The root graph's pending writes that are stored in LangGraph's own form."""
+    names = [name for name in snapshot if name.startswith(WRITES) and batch in (None, _batch_of(name))]
+    return [write for name in names for write in _decoded(decode(snapshot[name], name="pending writes"))]
 
 
-def decode_writes(writes: Sequence[tuple[str, str, bytes]]) -> list[PendingWrite]:
+def _batch_of(name: str) -> int | None:
+    return int(number) if (number := name.removeprefix(WRITES)).isdigit() else None
+
+
+def _decoded(writes: Sequence[tuple[str, str, bytes]]) -> list[PendingWrite]:
     return [(task, channel, decode(data, name=channel)) for task, channel, data in writes]
 
 
-def _name(namespace: str) -> str:
-    # Only a subgraph compiled with checkpointer=True has no task id in its namespace.
-    return (SUBGRAPH if NS_END in namespace else STATEFUL) + namespace
+def _at(config: RunnableConfig, checkpoint_id: str) -> RunnableConfig:
+    given = config[CONF]
+    where = {"thread_id": given.get("thread_id"), "checkpoint_ns": given.get("checkpoint_ns", "")}
+    return {CONF: {**where, "checkpoint_id": checkpoint_id}}
+
+
+def checkpoint_in(snapshot: Snapshot, config: RunnableConfig) -> CheckpointTuple | None:
+    head = header_of(snapshot)
+    if head is None:
+        return None
+    checkpoint = Checkpoint(
+        v=LATEST_VERSION,
+        id=head.id,
+        ts=head.ts,
+        channel_values=section(snapshot, VALUE),
+        channel_versions=head.versions,
+        versions_seen=head.seen,
+        updated_channels=head.updated,
+    )
+    metadata: Any = {"source": head.source, "step": head.step, "parents": {}}
+    parent = _at(config, head.parent) if head.parent else None
+    return CheckpointTuple(_at(config, head.id), checkpoint, metadata, parent, [])
 
 
 class StepCheckpointer(BaseCheckpointSaver[int]):
     def __init__(self, snapshot: Snapshot, *, with_writes: bool = False) -> None:
-        self.snapshot = snapshot
         self._with_writes = with_writes
-        self._spaces: dict[str, _Namespace] = {}
         self._lock = threading.RLock()
+        self.reset(StepProgress(snapshot))
 
     def with_allowlist(self, *_: Any, **__: Any) -> "StepCheckpointer":
         return self  # LangGraph's serializer is not in use
 
-    def keep(self, finished: Collection[str], suspended: Collection[str]) -> dict[str, bytes]:
-        """The subgraph state to store. A failed task's is dropped: its retry would pass a breakpoint."""
-        with self._lock:
-            return {
-                _name(namespace): self._encode(namespace, space)
-                for namespace, space in self._spaces.items()
-                if namespace
-                and (space.task in suspended or (space.task in finished and NS_END not in namespace))
-            }
-
-    def paused(self) -> set[str]:
-        """The namespaces of the step's tasks that have a subgraph stored."""
-        stored = (name.removeprefix(SUBGRAPH) for name in self.snapshot if name.startswith(SUBGRAPH))
-        return {namespace.partition(NS_SEP)[0] for namespace in stored}
-
-    def reset(self, snapshot: Snapshot) -> None:
-        self.snapshot, self._spaces = snapshot, {}
+    def reset(self, progress: StepProgress) -> None:
+        self._progress = progress
+        self._spaces: dict[str, _Namespace] = {}
 
     def get_tuple(self, config: RunnableConfig) -> CheckpointTuple | None:
-        given = config["configurable"]
-        namespace = given.get("checkpoint_ns", "")
-
-        def at(checkpoint_id: str) -> RunnableConfig:
-            where = {"thread_id": given.get("thread_id"), "checkpoint_ns": namespace}
-            return {"configurable": {**where, "checkpoint_id": checkpoint_id}}
-
+        given = config[CONF]
+        if LOADED in given:  # it is also asked for again, by id, to rebuild a delta channel
+            loaded: CheckpointTuple | None = given[LOADED]
+            return loaded
         with self._lock:
-            space = self._space(namespace)
-            wanted = given.get("checkpoint_id") or space.latest
-            if wanted is None or (saved := space.saved.get(wanted)) is None:
-                return None
-            parent = at(saved.parent) if saved.parent else None
-            checkpoint = copy_checkpoint(saved.checkpoint)
-            return CheckpointTuple(
-                at(wanted), checkpoint, saved.metadata.copy(), parent, space.pending(wanted)
-            )
+            return self._find(self._space(config), config)
+
+    def by_namespace(self, config: RunnableConfig) -> CheckpointTuple | None:
+        """A subgraph's checkpoint that is stored in LangGraph's own form."""
+        with self._lock:
+            namespace = config[CONF]["checkpoint_ns"]
+            space = self._chain(namespace)
+            if space.latest:  # its ancestors may be asked for next
+                self._spaces[namespace] = space
+            return self._find(space, config)
+
+    @staticmethod
+    def _find(space: _Namespace, config: RunnableConfig) -> CheckpointTuple | None:
+        wanted = config[CONF].get("checkpoint_id") or space.latest
+        if wanted is None or (saved := space.saved.get(wanted)) is None:
+            return None
+        parent = _at(config, saved.parent) if saved.parent else None
+        checkpoint, metadata = copy_checkpoint(saved.checkpoint), saved.metadata.copy()
+        return CheckpointTuple(_at(config, wanted), checkpoint, metadata, parent, space.pending(wanted))
 
     def put(
         self,
@@ -134,7 +140,7 @@ class StepCheckpointer(BaseCheckpointSaver[int]):
     ) -> RunnableConfig:
         given = config["configurable"]
         with self._lock:
-            space = self._touch(config)
+            space = self._space(config)
             parent = space.saved.get(given.get("checkpoint_id") or "")
             values = checkpoint["channel_values"] = dict(checkpoint["channel_values"])
             for channel, value in values.items():
@@ -145,14 +151,13 @@ class StepCheckpointer(BaseCheckpointSaver[int]):
                     values[channel] = [*before[: value.base], *(entry.value for entry in value.entries)]
             space.saved[checkpoint["id"]] = _Saved(checkpoint, metadata, given.get("checkpoint_id"))
             space.latest = checkpoint["id"]
-        where = {"thread_id": given.get("thread_id"), "checkpoint_ns": given.get("checkpoint_ns", "")}
-        return {"configurable": {**where, "checkpoint_id": checkpoint["id"]}}
+        return _at(config, checkpoint["id"])
 
     def put_writes(
         self, config: RunnableConfig, writes: Sequence[tuple[str, Any]], task_id: str, task_path: str = ""
     ) -> None:
         with self._lock:
-            stored = self._touch(config).writes.setdefault(config["configurable"]["checkpoint_id"], {})
+            stored = self._space(config).writes.setdefault(config["configurable"]["checkpoint_id"], {})
             for index, (channel, value) in enumerate(writes):
                 key = task_id, WRITES_IDX_MAP.get(channel, index)
                 if channel != RESUME and (key[1] < 0 or key not in stored):  # answers live with the run
@@ -174,64 +179,43 @@ class StepCheckpointer(BaseCheckpointSaver[int]):
     ) -> None:
         self.put_writes(config, writes, task_id, task_path)
 
-    def _touch(self, config: RunnableConfig) -> _Namespace:
-        space = self._space(config["configurable"].get("checkpoint_ns", ""))
-        if position := whereabouts(config)[1]:
-            space.task = position.task.name
-        return space
-
-    def _space(self, namespace: str) -> _Namespace:
+    def _space(self, config: RunnableConfig) -> _Namespace:
+        namespace = config[CONF].get("checkpoint_ns", "")
         if namespace not in self._spaces:
-            self._spaces[namespace] = self._decode(namespace) if namespace else self._root()
+            with self._progress.lock:
+                self._spaces[namespace] = self._stored(namespace, config)
         return self._spaces[namespace]
 
-    def _root(self) -> _Namespace:
-        head = header_of(self.snapshot)
-        if head is None:
-            return _Namespace()
-        checkpoint = Checkpoint(
-            v=LATEST_VERSION,
-            id=head.id,
-            ts=head.ts,
-            channel_values=section(self.snapshot, VALUE),
-            channel_versions=head.versions,
-            versions_seen=head.seen,
-            updated_channels=head.updated,
-        )
-        metadata: Any = {"source": head.source, "step": head.step, "parents": {}}
-        space = _Namespace(head.id, {head.id: _Saved(checkpoint, metadata, head.parent)})
-        if self._with_writes:
-            batches = section(self.snapshot, WRITES).values()
-            space.writes[head.id] = _indexed([write for batch in batches for write in decode_writes(batch)])
+    def _stored(self, namespace: str, config: RunnableConfig) -> _Namespace:
+        progress = self._progress
+        values: Snapshot = progress.snapshot
+        if namespace:
+            records = (each for each in progress.records.values() if isinstance(each, SubgraphRecord))
+            running = next((each for each in records if each.namespace == namespace), None)
+            values = (running and progress.values(running.path)) or under(values, memory_of(namespace))
+        found = checkpoint_in(values, config)
+        if found is None:
+            return self._chain(namespace)
+        latest, parent = found.checkpoint["id"], found.parent_config
+        saved = _Saved(found.checkpoint, found.metadata, parent[CONF]["checkpoint_id"] if parent else None)
+        space = _Namespace(latest, {latest: saved})
+        if self._with_writes:  # LangGraph passes over those whose ids belong to another graph
+            tasks = (each for each in progress.records.values() if isinstance(each, TaskRecord))
+            writes = [write for task in tasks for write in progress.writes(task)]
+            space.writes[latest] = _indexed(writes + ([] if namespace else writes_by_id(values)))
         return space
 
-    def _encode(self, namespace: str, space: _Namespace) -> bytes:
+    def _chain(self, namespace: str) -> _Namespace:
         """The latest checkpoint, and the ancestors that its delta channels are rebuilt from."""
-        chain = []
-        saved = space.saved.get(space.latest or "")
-        unseeded = set(saved.metadata.get(_COUNTERS) or ()) if saved else set()  # type: ignore[call-overload]
-        while saved:
-            values = saved.checkpoint["channel_values"]
-            checkpoint = {
-                **saved.checkpoint,
-                "channel_values": {k: encode(v, name=k) for k, v in values.items()},
-            }
-            writes = encode_writes(space.pending(saved.checkpoint["id"]))
-            chain.append((checkpoint, saved.metadata, saved.parent, writes))
-            unseeded -= values.keys()
-            saved = space.saved.get(saved.parent or "") if unseeded else None
-        return encode(chain[::-1], name=namespace)
-
-    def _decode(self, namespace: str) -> _Namespace:
         space = _Namespace()
-        data = self.snapshot.get(_name(namespace))
+        data = self._progress.snapshot.get((SUBGRAPH if NS_END in namespace else STATEFUL) + namespace)
         for checkpoint, metadata, parent, writes in decode(data, name=namespace) if data else ():
             checkpoint["channel_values"] = {
                 k: decode(v, name=k) for k, v in checkpoint["channel_values"].items()
             }
             space.latest = checkpoint["id"]
             space.saved[checkpoint["id"]] = _Saved(checkpoint, metadata, parent)
-            space.writes[checkpoint["id"]] = _indexed(decode_writes(writes))
+            space.writes[checkpoint["id"]] = _indexed(_decoded(writes))
         return space
 
 

@@ -48,13 +48,15 @@ class FinishedStep:
     cursor: Cursor
     ran: Sequence[str] = ()
     batches: int = 0
+    stay: bool = False
+    """The state holds a live object, so the next step must run in this process."""
 
 
 @dataclass
 class UnfinishedStep:
-    """The step is not over. What finished is kept; with nothing resting and no error, a batch is complete."""
+    """The step is not over. A batch ends this way too, with no task suspended and no error."""
 
-    changes: Changes = field(default_factory=dict)
+    changes: dict[str, bytes] = field(default_factory=dict)
     suspended: Suspended = field(default_factory=dict)
     questions: list[PendingInterrupt] = field(default_factory=list)
     postponed: Postponed | None = None
@@ -65,6 +67,25 @@ class UnfinishedStep:
     rejected: dict[str, str] = field(default_factory=dict)
     """Answers that their question's schema refused, with the reason."""
     needs_async: bool = False
+
+
+class Saver(Protocol):
+    """Stores the work inside an unfinished step, in order, with whatever waits in the journal."""
+
+    def add(self, changes: Changes, *, own_frame: bool = False) -> int:
+        """Stored with the next write, whenever that is. Returns a ticket for `save`."""
+
+    def progressed(self, *, lasting: bool) -> None:
+        """Write soon, and move the deadline. Progress that is `lasting` resets the attempts too."""
+
+    def is_saved(self, ticket: int) -> bool:
+        """Raises `LeaseLost` if this worker knows that it must stop."""
+
+    def save(self, ticket: int) -> None:
+        """Write now, unless another thread's write has carried the ticket."""
+
+    def should_move(self) -> bool:
+        """Whether the work should go on in a new invocation, before this one's request times out."""
 
 
 class StepOwner(Protocol):
@@ -80,6 +101,7 @@ class StepOwner(Protocol):
     suspended: Suspended
     answers: Mapping[str, bytes]
     journal: Journal
+    saver: Saver
     loaded_loop: object
     """What the stepper left after the thread's last step in this process, to spare the next its loading."""
 

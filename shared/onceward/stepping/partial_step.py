@@ -1,41 +1,60 @@
 """Decides, once a step's tasks have come to rest, whether the step is over, and what to keep if it is not."""
 
-from typing import Any
-
-from langgraph.checkpoint.base import PendingWrite
-from langgraph.errors import GraphInterrupt
+from langgraph.errors import GraphInterrupt, GraphRecursionError
+from msgspec import msgpack
+from msgspec.structs import replace
 
 from onceward.effects.position import Blocked, in_doubt
-from onceward.errors import LeaseLost, Postponed, is_final
-from onceward.state.codec import encode
-from onceward.state.snapshot import WRITES
+from onceward.errors import Fatal, LeaseLost, Postponed, is_final
+from onceward.state.progress import SubgraphRecord, record_name
 from onceward.stepping.capture import shown
-from onceward.stepping.checkpointer import StepCheckpointer, encode_writes
 from onceward.stepping.contract import StepOwner, Suspended, UnfinishedStep
+from onceward.stepping.running_graph import RunningGraph
 from onceward.stepping.task_tracking import StepTasks
-from onceward.upstream import ERROR, ERROR_SOURCE_NODE, INTERRUPT, RESUME, apply_writes, increment
+from onceward.upstream import apply_writes, increment
 
 
-def unfinished(
-    step: StepTasks, loop: Any, checkpointer: StepCheckpointer, owner: StepOwner, idle: Suspended
-) -> UnfinishedStep | None:
+class RecursionLimit(Fatal):
+    kind = "recursion_limit"
+
+    def __init__(self, what: str) -> None:
+        super().__init__(f"GraphRecursionError: {what}", cause="recursion limit")
+
+
+def unfinished(graph: RunningGraph, owner: StepOwner, idle: Suspended) -> UnfinishedStep | None:
+    step = graph.step
     result = UnfinishedStep(suspended=dict(idle), rejected=step.questions.rejected)
     paused = [name for name, ending in step.ended.items() if _sort(result, step, owner, name, ending)]
     if not (any(step.ended.values()) or idle or owner.batch is not None):
         if doubts := step.journal.doubts():
             return UnfinishedStep(error=in_doubt(doubts[0], "its node ended without settling it"))
         return None
-    finished = {name for name, ending in step.ended.items() if ending is None}
-    writes = _finished_writes(step, loop)
-    changes: dict[str, bytes | None] = {**checkpointer.keep(finished, paused)}
-    if owner.batch is None:  # these writes include those of any batches
-        changes |= {name: None for name in owner.snapshot if name.startswith(WRITES)}
-    changes[f"{WRITES}{owner.batch}"] = encode(encode_writes(writes), name="pending writes")
-    if owner.batch is None and not result.error and writes:
-        changes |= _preview(loop, {task for task, _, _ in writes})
-    step.journal.close(path for path, in_root in step.finished if in_root or path[0] in paused)
-    result.changes = changes
+    for path, error in step.unstored.items():
+        if path[0] in paused:  # it would go on from an older checkpoint, and repeat what it has done since
+            raise error
+    graph.store_finished()
+    result.changes = _pauses(step, result)
+    if owner.batch is None and not result.error:
+        result.changes |= _preview(graph)
     return result
+
+
+def _pauses(step: StepTasks, result: UnfinishedStep) -> dict[str, bytes]:
+    """Marks on the subgraphs that now wait for a person.
+
+    They are committed with the pause itself. Stored any earlier, a crash would let a retry pass a
+    breakpoint that nobody was asked about.
+    """
+    waiting = {name for name, until in result.suspended.items() if until is None}
+    waiting |= {name for name, ending in step.ended.items() if isinstance(ending, GraphRecursionError)}
+    with step.progress.lock:
+        return {
+            record_name(path): msgpack.encode(
+                replace(record, stop=None, passed=record.passed or path in step.breakpoints)
+            )
+            for path, record in step.progress.records.items()
+            if isinstance(record, SubgraphRecord) and path[0] in waiting and path[0] in step.ended
+        }
 
 
 def _sort(
@@ -60,6 +79,8 @@ def _sort(
         result.wake_at = min(result.wake_at or ending.until, ending.until)
     elif not result.rejected:
         error = ending.error if isinstance(ending, Blocked) else ending
+        if isinstance(error, GraphRecursionError):
+            error = RecursionLimit("a subgraph's recursion limit was reached. A retry allows as many again")
         if result.error is None or (is_final(error) and not is_final(result.error)):
             result.error, result.node = error, task.node
     if name in owner.suspended:  # it goes on from its last pause, not from the top
@@ -67,23 +88,11 @@ def _sort(
     return False
 
 
-def _finished_writes(step: StepTasks, loop: Any) -> list[PendingWrite]:
-    writes: list[PendingWrite] = []
-    for task in list(loop.tasks.values()):
-        channels = {channel for channel, _ in task.writes}
-        earlier = task.id not in step.visited
-        if ERROR in channels and (earlier or task.id in step.handled):
-            error = next(value for channel, value in task.writes if channel == ERROR)
-            writes += [(task.id, ERROR, error), (task.id, ERROR_SOURCE_NODE, task.name)]
-        elif earlier or task.id in step.returned:
-            writes += [(task.id, *write) for write in task.writes if write[0] not in (INTERRUPT, RESUME)]
-    # The results of `@task` calls that this invocation did not come by
-    return writes + [write for write in loop.checkpoint_pending_writes if write[0] not in loop.tasks]
-
-
-def _preview(loop: Any, finished: set[str]) -> dict[str, bytes]:
+def _preview(graph: RunningGraph) -> dict[str, bytes]:
     """A paused run's values include the writes of the tasks that finished, as they do after `invoke`."""
-    tasks = [task for task in loop.tasks.values() if task.id in finished]
+    loop, tasks = graph.loop, graph.finished_tasks()
+    if not tasks:
+        return {}
     updated = apply_writes(loop.checkpoint, loop.channels, tasks, increment, loop.trigger_to_nodes)
     output = [loop.output_keys] if isinstance(loop.output_keys, str) else loop.output_keys
     return shown(loop.channels, updated.intersection(output))

@@ -1,38 +1,55 @@
-"""Drives LangGraph's own loop for one step, or for as many as its host wants."""
+"""Drives LangGraph's own loop for one step, or for as many as its owner wants."""
 
 import math
 import weakref
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import copy_context
-from typing import Any
+from enum import Enum, auto
+from typing import Any, Literal
 
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import START
 from langgraph.errors import EmptyInputError, GraphInterrupt, InvalidUpdateError
-from langgraph.types import PregelExecutableTask
 
 from onceward.effects.position import here
-from onceward.errors import Fatal
+from onceward.errors import Fatal, Unstorable
 from onceward.state.codec import decode
 from onceward.state.frames import Changes, Snapshot
-from onceward.state.snapshot import OPTIONS, SUBGRAPH, UNTRACKED, WRITES, Header, header_of, section
+from onceward.state.snapshot import (
+    OPTIONS,
+    UNFINISHED,
+    Header,
+    has_live_values,
+    header_of,
+)
 from onceward.stepping import partial_step
-from onceward.stepping.capture import capture, header
-from onceward.stepping.checkpointer import StepCheckpointer, decode_writes
+from onceward.stepping.capture import capture, header, restore_untracked
+from onceward.stepping.checkpointer import StepCheckpointer, writes_by_id
 from onceward.stepping.contract import Cursor, FinishedStep, StepOwner, UnfinishedStep
 from onceward.stepping.interrupts import StepInterrupts
 from onceward.stepping.loops import ASYNC, SYNC, asks_for_async
 from onceward.stepping.missing_nodes import MissingNode, require_nodes
+from onceward.stepping.partial_step import RecursionLimit
 from onceward.stepping.prepared_graph import PreparedGraph
-from onceward.stepping.task_tracking import StepTasks, Stopped, is_handler, stepping, task_name
-from onceward.upstream import CONF, CONFIG_KEY_CHECKPOINT_NS, CONFIG_KEY_RESUMING, INTERRUPT, PregelRunner
+from onceward.stepping.progress import StepProgress
+from onceward.stepping.running_graph import RunningGraph
+from onceward.stepping.subgraphs import AsyncLoop, SyncLoop
+from onceward.stepping.task_tracking import StepTasks, Stopped, stepping, task_name
+from onceward.upstream import CONF, CONFIG_KEY_RESUMING, INTERRUPT, PregelRunner
 from onceward.util.text import describe
 
 _MOST_BATCHES = 64  # each invocation prepares every task, so more batches would cost quadratic time
 
 
-class RecursionLimit(Fatal):
-    kind = "recursion_limit"
+class _Next(Enum):
+    """What the loop found when it prepared the step after a checkpoint."""
+
+    TASKS = auto()
+    BREAKPOINT = auto()
+    END = auto()
+    RECURSION_LIMIT = auto()
+    ERROR = auto()
 
 
 def run_steps(
@@ -40,7 +57,12 @@ def run_steps(
 ) -> UnfinishedStep | None:
     """Returns None if the last step was committed. `start` is a new run's encoded input and options."""
     stepper, owner.loaded_loop = owner.loaded_loop, None
-    if isinstance(stepper, _Stepper) and not start and stepper.stands_at(owner):
+    if (
+        isinstance(stepper, _Stepper)
+        and not start
+        and stepper.prepared is prepared
+        and stepper.stands_at(owner)
+    ):
         stepper.owner, stepper.start = owner, None
     else:
         stepper = _Stepper(prepared, owner, start)
@@ -65,6 +87,7 @@ class _Stepper:
         self.head = header_of(owner.snapshot)
         self.parent = self.head.id if self.head else None
         self.loop: Any = None
+        self.progress = StepProgress(owner.snapshot)
         self.manager: Any = None
         self.ready_at: tuple[Snapshot, Cursor] | None = None
         """Set if the loop has the tasks of the step after this committed state ready."""
@@ -85,6 +108,7 @@ class _Stepper:
         finally:
             if self.loop is not None:  # waits for any task that is still running
                 await self.settle(getattr(self.loop, self.driver.exit)(Stopped, Stopped(), None))
+            self.progress.close()
         if self.manager is not None:
             ending = (
                 self.manager.on_chain_error if unfinished and unfinished.error else self.manager.on_chain_end
@@ -101,7 +125,8 @@ class _Stepper:
         if callbacks.handlers:  # with none, each task is spared the cost of a child manager
             name = config.get("run_name", graph.get_name())
             self.manager = await self.settle(callbacks.on_chain_start(None, given, name=name))
-        loop = self.loop = self.driver.loop(
+        loop: Any
+        loop = self.loop = (SyncLoop if self.driver is SYNC else AsyncLoop)(
             given,
             stream=None,
             config=config,
@@ -124,6 +149,8 @@ class _Stepper:
         )
         # Set late, so that the loop reads from it and hands it to subgraphs, but saves nothing itself.
         loop.checkpointer = self.checkpointer
+        self.running = RunningGraph(loop)
+        loop.follow(self.running)
         await self.settle(getattr(loop, self.driver.enter)())
         self._make_runner()
         loop.config[CONF].pop(CONFIG_KEY_RESUMING, None)
@@ -154,7 +181,7 @@ class _Stepper:
             loop.checkpoint, loop.checkpoint_metadata, head.parent, head.output, owner.run_number, ()
         )
         changes = capture(owner.snapshot, head, loop.channels)
-        return {name: data for name, data in changes.items() if not name.startswith((WRITES, SUBGRAPH))}
+        return {name: data for name, data in changes.items() if not name.startswith(UNFINISHED)}
 
     def _carry_on(self, seen: dict[str, Any] | None) -> None:
         """Undo what LangGraph does on entry, which it takes for a person resuming."""
@@ -166,78 +193,82 @@ class _Stepper:
         if not cursor.resumed:
             loop.checkpoint["versions_seen"][INTERRUPT] = seen or {}
         if cursor.stop is not None:
-            for name, value in section(self.owner.snapshot, UNTRACKED).items():
-                if name in loop.channels:
-                    loop.channels[name].update([value])
+            restore_untracked(self.owner.snapshot, loop.channels)
 
     async def _go_on(self) -> UnfinishedStep | None:
         self.ready_at = None
         await self.driver.reopen(self.loop)
         self._make_runner()
-        return await self._steps("more")
+        return await self._steps(_Next.TASKS)
 
     async def _begin(self) -> UnfinishedStep | None:
         await self._enter()
         loop, owner = self.loop, self.owner
-        status = self._prepare()
-        if status == "more" and [task.name for task in loop.tasks.values()] == [START]:
-            if unfinished := await self._run_tasks(step := self._new_step()):  # a router can run here
+        found = self._prepare()
+        if found is _Next.TASKS and [task.name for task in loop.tasks.values()] == [START]:
+            if unfinished := await self._run_tasks():  # a router can run here
                 return unfinished
-            finished_step, status = self._finish_step(step, counts=False)
-            if status == "more" and not (finished_step.batches or owner.suspended or owner.journal.used):
-                owner.save_later(finished_step)
-            elif not await self.driver.bridge.blocking(owner.commit, finished_step):
+            finished, found = self._finish_step(counts=False)
+            used = owner.suspended or owner.journal.used or self.progress.changed
+            if found is _Next.TASKS and not (finished.batches or used):
+                owner.save_later(finished)
+            elif not await self.driver.bridge.blocking(owner.commit, finished):
                 return None
-        elif status != "more" and status != "exhausted":
-            await self.driver.bridge.blocking(owner.commit, self._finished({}, status))
+        elif found in (_Next.BREAKPOINT, _Next.END):
+            await self.driver.bridge.blocking(owner.commit, self._finished({}, found))
             return None
-        return await self._steps(status)
+        return await self._steps(found)
 
-    async def _steps(self, status: str) -> UnfinishedStep | None:
+    async def _steps(self, found: _Next) -> UnfinishedStep | None:
         loop, owner = self.loop, self.owner
         while True:
-            if status == "exhausted":
+            if found is _Next.RECURSION_LIMIT:
                 limit = loop.config["recursion_limit"]
                 raise RecursionLimit(
-                    f"GraphRecursionError: the recursion limit of {limit} was reached. "
-                    f"A retry allows {limit} more steps",
-                    cause="recursion limit",
+                    f"the recursion limit of {limit} was reached. A retry allows {limit} more steps"
                 )
-            if unfinished := await self._run_tasks(step := self._new_step()):
+            if unfinished := await self._run_tasks():
                 return unfinished
-            finished_step, status = self._finish_step(step)
-            go_on = await self.driver.bridge.blocking(owner.commit, finished_step)
-            self.checkpointer.reset(owner.snapshot)
-            if not go_on or status == "broken":
-                if status == "more" and not finished_step.batches and self.manager is None:
-                    self.ready_at = owner.snapshot, finished_step.cursor
+            finished, found = self._finish_step()
+            go_on = await self.driver.bridge.blocking(owner.commit, finished)
+            if not go_on or found is _Next.ERROR:
+                if found is _Next.TASKS and not finished.batches and self.manager is None:
+                    self.ready_at = owner.snapshot, finished.cursor
+                    del self.running.step  # it holds the lease and the journal of a step that is over
                 return None
 
-    def _new_step(self) -> StepTasks:
-        questions = StepInterrupts(self.loop.checkpoint["id"], self.owner.answers)
-        return StepTasks(self.owner.journal, questions, self.runner.node_error_handler_map, self.prepared)
-
-    def _prepare(self) -> str:
+    def _prepare(self) -> _Next:
         try:
             if self.loop.tick():
-                return "more"
+                return _Next.TASKS
         except GraphInterrupt:
-            return "paused"
-        return "done" if self.loop.status == "done" else "exhausted"
+            return _Next.BREAKPOINT
+        return _Next.END if self.loop.status == "done" else _Next.RECURSION_LIMIT
 
-    async def _run_tasks(self, step: StepTasks) -> UnfinishedStep | None:
+    def _new_step(self) -> StepTasks:
+        """Takes this invocation's share of the tasks, with the writes of those that finished earlier."""
         loop, owner = self.loop, self.owner
-        tasks = self._restore()
+        self.progress = StepProgress(owner.snapshot, owner.saver)
+        self.checkpointer.reset(self.progress)
+        questions = StepInterrupts(loop.checkpoint["id"], owner.answers)
+        step = StepTasks(
+            owner.journal, questions, self.prepared, self.checkpointer, self.progress, owner.saver
+        )
+        step.pinned = has_live_values(owner.snapshot)
+        if owner.batch is not None:
+            size = owner.cursor.batch_size
+            loop.tasks = dict(list(loop.tasks.items())[owner.batch * size : (owner.batch + 1) * size])
+        self.running.step, self.running.ticket = step, 0
+        self.running.begin_superstep(writes_by_id(owner.snapshot, owner.batch), whole=owner.batch is None)
+        return step
+
+    async def _run_tasks(self) -> UnfinishedStep | None:
+        loop, owner, step = self.loop, self.owner, self._new_step()
         for task in await self.settle(getattr(loop, self.driver.match_cached)()):
             loop.put_writes(task.id, task.writes, cached=True)
         now = owner.journal.backend.clock.now()
         idle = {name: until for name, until in owner.suspended.items() if until is None or until > now}
-        ready = [task for task in tasks if not task.writes and task_name(task) not in idle]
-        paused = self.checkpointer.paused()  # perhaps in a cancelled run, which this one continues
-        for task in ready:
-            # Only then may its subgraphs go on from where they were.
-            if task_name(task) in owner.suspended or task.config[CONF][CONFIG_KEY_CHECKPOINT_NS] in paused:
-                task.config[CONF][CONFIG_KEY_RESUMING] = True
+        ready = [task for task in loop.tasks.values() if not task.writes and task_name(task) not in idle]
         token = stepping.set(step)
         try:
             await self.driver.tick(loop, self.runner, ready, self.graph.step_timeout)
@@ -253,38 +284,27 @@ class _Stepper:
             return UnfinishedStep(
                 error=RuntimeError("the task was cancelled"), node=lost[0], suspended=owner.suspended
             )
-        return partial_step.unfinished(step, loop, self.checkpointer, owner, idle)
+        return partial_step.unfinished(self.running, owner, idle)
 
-    def _restore(self) -> list[PregelExecutableTask]:
-        """This invocation's share of the tasks, with the writes of those that finished earlier."""
-        loop, owner = self.loop, self.owner
-        if owner.batch is not None:
-            size = owner.cursor.batch_size
-            loop.tasks = dict(list(loop.tasks.items())[owner.batch * size : (owner.batch + 1) * size])
-        for name, data in owner.snapshot.items():
-            if name.startswith(WRITES) and (owner.batch is None or name == f"{WRITES}{owner.batch}"):
-                loop.checkpoint_pending_writes += decode_writes(decode(data, name="pending writes"))
-        if loop.checkpoint_pending_writes:
-            loop._reapply_writes_to_succeeded_nodes(loop.tasks)
-            loop._resume_error_handlers_if_applicable()
-            # LangGraph would run a handler that has finished again.
-            loop._reapply_writes_to_succeeded_nodes({t.id: t for t in loop.tasks.values() if is_handler(t)})
-        return list(loop.tasks.values())
-
-    def _finish_step(self, step: StepTasks, *, counts: bool = True) -> tuple[FinishedStep, str]:
+    def _finish_step(self, *, counts: bool = True) -> tuple[FinishedStep, _Next]:
         loop = self.loop
         ran = [task.name for task in loop.tasks.values()]
-        status = None
+        found = None
         try:
             loop.after_tick()
         except GraphInterrupt:
-            status = "paused"
-        changes = self._capture(ran) | self.checkpointer.keep(step.ended, ())
+            found = _Next.BREAKPOINT
+        except Exception:  # a reducer failed, which is no reason to run the nodes again
+            with suppress(Unstorable):
+                self.running.store_finished()
+            raise
+        self.progress.close()
+        changes = self._capture(ran)
         try:
-            status = status or self._prepare()
+            found = found or self._prepare()
         except Exception:  # the next step's fault, which it will meet again
-            status, loop.tasks = "broken", {}
-        return self._finished(changes, status, ran if counts else ()), status
+            found, loop.tasks = _Next.ERROR, {}
+        return self._finished(changes, found, ran if counts else ()), found
 
     def _capture(self, ran: Sequence[str]) -> dict[str, bytes | None]:
         loop = self.loop
@@ -299,19 +319,20 @@ class _Stepper:
             ran,
         )
         self.parent = head.id
-        return capture(self.owner.snapshot, head, loop.channels)
+        return capture(self.progress.snapshot, head, loop.channels)
 
     def _finished(
-        self, changes: Changes, status: str = "more", ran: Sequence[str] = (), *, resumed: bool = False
+        self, changes: Changes, found: _Next = _Next.TASKS, ran: Sequence[str] = (), *, resumed: bool = False
     ) -> FinishedStep:
         tasks = getattr(self.loop, "tasks", {})
         names = list(dict.fromkeys(task.name for task in tasks.values()))
         cursor = Cursor(self.loop.stop, names, resumed, is_async=self.owner.cursor.is_async)
-        finished_step = FinishedStep(
-            changes, "paused" if status == "paused" else "done" if status == "done" else "more", cursor, ran
-        )
-        # A limit on concurrency could not be kept across workers.
-        if len(tasks) > self.owner.batch_limit and not self.loop.config.get("max_concurrency"):
+        status: Literal["more", "paused", "done"]
+        status = "paused" if found is _Next.BREAKPOINT else "done" if found is _Next.END else "more"
+        finished = FinishedStep(changes, status, cursor, ran, stay=has_live_values(changes))
+        # Neither a live object nor a limit on concurrency could be shared between workers.
+        together = finished.stay or self.loop.config.get("max_concurrency")
+        if len(tasks) > self.owner.batch_limit and not together:
             cursor.batch_size = max(self.owner.batch_limit, math.ceil(len(tasks) / _MOST_BATCHES))
-            finished_step.batches = math.ceil(len(tasks) / cursor.batch_size)
-        return finished_step
+            finished.batches = math.ceil(len(tasks) / cursor.batch_size)
+        return finished

@@ -1,7 +1,8 @@
-"""Follows every task of a step, at any depth, so that the code in it knows its place."""
+"""Follows every task of a step, at any depth, so that the code in it knows its position."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager
+import threading
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -11,24 +12,33 @@ from langchain_core.callbacks import CallbackManager
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.pregel import Pregel
 from langgraph.types import PregelExecutableTask, PregelTask
 
-from onceward.effects.journal import Journal
+from onceward.effects.journal import Journal, under
 from onceward.effects.model import Path
 from onceward.effects.position import Blocked, Position, RootTask, diverged, here
-from onceward.errors import Halt, is_final
+from onceward.errors import Fatal, Halt, LeaseLost, Postponed, Unstorable, is_final
+from onceward.stepping.checkpointer import StepCheckpointer
+from onceward.stepping.contract import Saver
 from onceward.stepping.interrupts import StepInterrupts
-from onceward.upstream import CONF, CONFIG_KEY_CHECKPOINT_NS, CONFIG_KEY_SCRATCHPAD, NS_SEP, PULL, RunnableSeq
-from onceward.util.bridge import AWAITED, INLINE, finish
+from onceward.stepping.memory_fence import fenced_memory
+from onceward.stepping.progress import StepProgress
+from onceward.storage.ports import Unavailable
+from onceward.upstream import CONF, CONFIG_KEY_SCRATCHPAD, PULL, RunnableSeq
+from onceward.util.bridge import AWAITED, INLINE, Bridge, finish
 
 if TYPE_CHECKING:
     from onceward.stepping.prepared_graph import PreparedGraph
+    from onceward.stepping.running_graph import RunningGraph
 
 OURS = "__onceward"
 """In the config of every graph that runs as part of ours; one with a thread of its own lacks it.
 
-Inside a task it holds the step and the place, for a subgraph that a node runs in a bare thread.
+Inside a task it holds the step and the position, for a subgraph that a node runs in a bare thread.
 """
+GRAPH = "__onceward_graph"
+"""In a task's config: the `RunningGraph` that it belongs to."""
 _UNOBSERVED = uuid4()
 
 
@@ -42,19 +52,36 @@ class StepTasks:
 
     journal: Journal
     questions: StepInterrupts
-    handlers: Mapping[str, str]
     prepared: "PreparedGraph"
+    checkpointer: StepCheckpointer
+    progress: StepProgress
+    saver: Saver
+    pinned: bool = False
+    """The root graph holds something that a new invocation would not have."""
     tasks: dict[str, RootTask] = field(default_factory=dict)
     ended: dict[str, BaseException | None] = field(default_factory=dict)
     """By task name: None if it finished."""
-    visited: set[str] = field(default_factory=set)
-    """The ids of the tasks that started, `@task` calls included."""
-    returned: set[str] = field(default_factory=set)
-    handled: set[str] = field(default_factory=set)
-    """The ids of the tasks that failed and went to their error handlers."""
-    finished: list[tuple[Path, bool]] = field(default_factory=list)
-    """The places that finished, and whether the root graph holds the result."""
+    positions: dict[str, "TaskPosition"] = field(default_factory=dict)
+    """By task id, the latest attempt of each task that is running."""
+    running: dict[Path, threading.Event] = field(default_factory=dict)
+    """The subgraphs' tasks that are running, each with the signal of its end."""
     at_breakpoint: set[str] = field(default_factory=set)
+    """The names of the root tasks that a breakpoint stopped."""
+    breakpoints: set[Path] = field(default_factory=set)
+    """The subgraphs that stopped at a breakpoint of their own."""
+    unstored: dict[Path, Unstorable] = field(default_factory=dict)
+    """The subgraphs whose latest checkpoint could not be stored."""
+
+    def skip(self, path: Path, branch: Callable[[str], bool] | None = None) -> None:
+        """The code under this path has finished and will not run, so no replay has to meet its effects.
+
+        With `branch`, that is true only where it accepts the next segment of the path.
+        """
+        if root := self.tasks.get(path[0]):
+            with self.journal.lock:
+                for record in self.journal.within(path):
+                    if branch is None or (record.path != path and branch(record.path[len(path)])):
+                        root.ahead.discard(record.id)
 
 
 stepping: ContextVar[StepTasks | None] = ContextVar("onceward_step", default=None)
@@ -79,7 +106,15 @@ def is_handler(task: PregelExecutableTask) -> bool:
 
 
 class TaskPosition(Position):
-    """A place, with what it needs to number the subgraphs, `@task` calls and tool calls that it starts."""
+    """A position, with what it needs to number the subgraphs and tool calls that it starts."""
+
+    step: StepTasks
+    is_subgraph = False
+    """The task is a compiled graph, added as a node."""
+    is_call = False
+    pinned = False
+    """A replay would repeat work here, so the step must not move to a new invocation from inside it."""
+    failing = False
 
     def __init__(
         self, task: RootTask, path: Path, parent: Position | None, first_subgraph: int | None = None
@@ -88,8 +123,38 @@ class TaskPosition(Position):
         self.first_subgraph = first_subgraph
         self.attempt = 0
         self.tool_calls: dict[int, int] = {}
-        # LangGraph's own numbers run on through a retry policy's attempts. Ours start again.
-        self.ordinals: dict[tuple[str, int], int] = {}
+        self.restarted = False
+        if parent:
+            self.step = nearest(parent).step
+
+
+def made_progress(position: Position, *, stored: bool = True) -> None:
+    """Something finished here. It is written soon, and the deadline and the attempts start again.
+
+    Work that a retry started afresh may be thrown away again. If it reset the attempts, a step that always
+    fails at the same point would be tried for ever.
+    """
+    again = any(isinstance(each, TaskPosition) and each.restarted for each in position.lineage())
+    nearest(position).step.saver.progressed(lasting=stored and not again)
+
+
+def restart(position: Position) -> None:
+    """Forget what finished under this position, so that its subgraphs and `@task` calls run afresh."""
+    own = nearest(position)
+    own.restarted = True
+    own.step.progress.forget(position.path)
+
+
+async def save(position: Position, ticket: int, bridge: Bridge) -> None:
+    """Wait until the ticket's work is stored. Here a worker also learns that its run was cancelled."""
+    saver = nearest(position).step.saver
+    try:
+        if not saver.is_saved(ticket):
+            await bridge.blocking(saver.save, ticket)
+    except LeaseLost as lost:
+        position.stop(lost, block=True)
+    except (Unavailable, Unstorable) as error:
+        position.block(error)
 
 
 def nearest(position: Position | None) -> TaskPosition:
@@ -101,7 +166,7 @@ def nearest(position: Position | None) -> TaskPosition:
 
 @contextmanager
 def inside(step: StepTasks, position: Position) -> Iterator[None]:
-    """Run code at a place. Nothing that it returns or raises counts if it was halted."""
+    """Run code at a position. Nothing that it returns or raises counts if it was halted."""
     token = stepping.set(step)
     try:
         with position.entered():
@@ -164,123 +229,171 @@ class TrackedTask:
         self._step, self._task, self._parent = step, task, parent
         self._ours = OURS in task.config[CONF]
         self._position: TaskPosition | None = None
-        if self._parent:
-            self._root, self._path = self._parent.task, (*self._parent.path, self._segment(self._parent))
+        graph: RunningGraph | None = task.config[CONF].get(GRAPH)
+        if graph is None or task.id not in graph.loop.tasks:
+            assert parent is not None
+            parent.block(Fatal("LangGraph ran a subgraph on a loop other than Onceward's"))
+        self._graph, self._path = graph, graph.path_of(task)
+        if parent:
+            self._root = parent.task
         else:
-            name = task_name(task)
-            fresh = RootTask(name, task.name, step.journal, step.journal.backend.clock.now())
-            self._root = step.tasks.setdefault(name, fresh)
-            self._path = (name, "handler" if is_handler(task) else "")
-        pad = task.config[CONF][CONFIG_KEY_SCRATCHPAD]
-        self._counters = {"call": pad.call_counter, "subgraph": pad.subgraph_counter}
-        # The runner numbers `@task` calls from this scratchpad, whichever attempt makes them.
-        object.__setattr__(pad, "call_counter", lambda: self._number("call"))
+            fresh = RootTask(self._path[0], task.name, step.journal, step.journal.backend.clock.now())
+            self._root = step.tasks.setdefault(fresh.name, fresh)
+            if is_handler(task):  # the node that it handles will not run again
+                step.skip((fresh.name, ""))
+        self._next_namespace = task.config[CONF][CONFIG_KEY_SCRATCHPAD].subgraph_counter
         self._runnable = task.proc
         object.__setattr__(task, "proc", self)
 
-    def _segment(self, parent: Position) -> str:
-        task, task_position = self._task, nearest(parent)
-        if is_call(task):
-            return f"call {task_position.ordinals.get(('call', task.path[2]))} {task.name}"  # type: ignore[arg-type]
-        where = task_name(task), task.name, is_handler(task)
-        if not self._ours:
-            return f"graph {where} {parent.nth(*where)}"
-        graph = task.config[CONF][CONFIG_KEY_CHECKPOINT_NS].split(NS_SEP)[-2]
-        ordinal = task_position.ordinals.get(("subgraph", int(graph) if graph.isdigit() else 0))
-        return f"subgraph {ordinal} step {task.config['metadata']['langgraph_step']} {where}"
-
-    def _number(self, kind: str) -> int:
-        task_position = nearest(here.get() or self._position)
-        ordinal = task_position.nth(kind)
-        if kind == "subgraph" and task_position.first_subgraph is not None:
-            number = task_position.first_subgraph + ordinal
-        else:
-            number = self._counters[kind]()
-        task_position.ordinals[kind, number] = ordinal
-        return int(number)
+    def _number_namespace(self) -> int:
+        position = nearest(here.get() or self._position)
+        if position.first_subgraph is None:
+            return int(self._next_namespace())
+        return position.first_subgraph + position.nth("namespace")
 
     @contextmanager
-    def _attempt(self, config: RunnableConfig) -> Iterator[Position]:
+    def _attempt(self, config: RunnableConfig) -> Iterator[TaskPosition]:
         position = TaskPosition(self._root, self._path, self._parent)
-        position.attempt = self._position.attempt + 1 if self._position else 0
-        self._position = position
+        position.step, position.is_call = self._step, is_call(self._task)
+        position.is_subgraph = isinstance(getattr(self._runnable, "steps", [None])[0], Pregel)
+        if self._position:  # under a retry policy LangGraph starts the task's subgraphs afresh
+            position.attempt = self._position.attempt + 1
+            restart(position)
+        self._step.positions[self._task.id] = self._position = position
         if self._ours:
             config[CONF][OURS] = self._step, position
             pad, answers = config[CONF][CONFIG_KEY_SCRATCHPAD], _Answers(self._step.questions)
-            object.__setattr__(pad, "subgraph_counter", lambda: self._number("subgraph"))
+            object.__setattr__(pad, "subgraph_counter", self._number_namespace)
             object.__setattr__(pad, "interrupt_counter", answers.ask)
             object.__setattr__(pad, "resume", answers)
         try:
-            with inside(self._step, position):
+            with inside(self._step, position), fenced_memory(config, position):
                 yield position
         except Exception as error:
             if not isinstance(error, GraphBubbleUp):
                 self._root.release(error, final=False)
             raise
 
+    async def _start(self, position: TaskPosition, bridge: Bridge) -> None:
+        """A boundary: what came before is stored, and the step may stop here or move on."""
+        if self._graph.ticket or self._parent:
+            await save(position, self._graph.ticket, bridge)
+        if self._parent is None or position.attempt:
+            return
+        if self._step.journal.stopping:
+            position.stop(LeaseLost(), block=True)
+        callers = list(self._parent.lineage())
+        # A failed `gather` leaves its other subgraphs running. They go on in the node's next attempt.
+        if not is_call(self._task) and self._graph.is_orphaned():
+            raise Stopped
+        free = all(isinstance(each, TaskPosition) and not (each.pinned or each.restarted) for each in callers)
+        if free and not self._step.pinned and self._step.saver.should_move():
+            position.stop(Postponed(self._step.journal.backend.clock.now(), "moving to a new invocation"))
+
+    async def _end(self, position: TaskPosition, bridge: Bridge, error: BaseException | None) -> None:
+        """Wait for what the task started and left running, since stopping it now would lose its work."""
+        if isinstance(error, Exception | Halt):
+            position.failing = True
+            running = self._step.running
+            while busy := [end for path, end in list(running.items()) if under(path[:-1], self._path)]:
+                await bridge.blocking(busy[0].wait)
+            # Its subgraph will cancel the nodes beside it, which would leave their sends in doubt.
+            fails_others = isinstance(error, Exception) and not isinstance(error, GraphBubbleUp)
+            if fails_others and bridge is AWAITED and self._parent and not is_call(self._task):
+                await self._parent.drain(bridge)
+        await position.drain(bridge)
+        if error is None and is_call(self._task):  # its caller goes on from the result
+            position.check()
+            await save(position, self._returned() or 0, bridge)
+
     def invoke(self, input: Any, config: RunnableConfig) -> Any:
         with self._attempt(config) as position:
+            finish(self._start(position, INLINE))
             try:
                 if self._parent is None and config.get("callbacks") is None:
-                    return _invoke_unobserved(self._runnable, input, config)
-                return self._runnable.invoke(input, config)
-            finally:
-                finish(position.drain(INLINE))
+                    result = _invoke_unobserved(self._runnable, input, config)
+                else:
+                    result = self._runnable.invoke(input, config)
+            except BaseException as error:
+                finish(self._end(position, INLINE, error))
+                raise
+            finish(self._end(position, INLINE, None))
+            return result
+
+    @asynccontextmanager
+    async def _awaited_attempt(self, config: RunnableConfig) -> AsyncIterator[None]:
+        with self._attempt(config) as position:
+            await self._start(position, AWAITED)
+            try:
+                yield
+            except BaseException as error:
+                await self._end(position, AWAITED, error)
+                raise
+            await self._end(position, AWAITED, None)
 
     async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
-        with self._attempt(config) as position:
-            try:
-                return await self._runnable.ainvoke(input, config)
-            except Exception as error:
-                # Its subgraph will cancel the nodes beside it, which would leave their sends in doubt.
-                if self._parent and not is_call(self._task) and not isinstance(error, GraphBubbleUp):
-                    await self._parent.drain(AWAITED)
-                raise
-            finally:
-                await position.drain(AWAITED)
+        async with self._awaited_attempt(config):
+            return await self._runnable.ainvoke(input, config)
 
     async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[Any]:
-        with self._attempt(config):
+        async with self._awaited_attempt(config):
             async for chunk in self._runnable.astream(input, config):
                 yield chunk
+
+    def _returned(self) -> int | None:
+        """Once its writes are stored no replay enters it, so this is the last chance to miss an effect."""
+        assert self._position is not None
+        mine = self._path if self._parent else self._path[:1]
+        if unmet := [record for record in self._root.unmet() if under(record.path, mine)]:
+            self._root.blocked = Blocked(diverged(unmet, "this time it ended without that call"))
+            raise Stopped
+        ticket = self._graph.returned(self._task)
+        if ticket is not None:
+            made_progress(self._parent or self._position)
+        return ticket
 
     @contextmanager
     def watched(self) -> Iterator[None]:
         """Around all the attempts."""
-        step, root = self._step, self._root
-        step.visited.add(self._task.id)
+        step, task, end = self._step, self._task, threading.Event()
+        self._graph.started(task)
+        if self._parent and not is_call(task):
+            step.running[self._path] = end
         try:
             yield
-            if not self._parent and (unmet := root.unmet()):
-                root.blocked = Blocked(diverged(unmet, "this time it ended without that call"))
-                raise Stopped
+            self._returned()
         except Exception as error:
-            halt = root.blocked or (self._position.halt if self._position else None)
-            if self._parent:
-                if halt:
-                    raise Stopped from None
-                raise
-            if not halt and self._is_handled(error):
-                step.finished.append((self._path, True))
-                step.handled.add(self._task.id)
-                raise
+            self._failed(error)
+            raise
+        finally:
+            step.positions.pop(task.id, None)
+            step.running.pop(self._path, None)
+            end.set()
+        if not self._parent:
+            step.ended[self._root.name] = None
+
+    def _failed(self, error: Exception) -> None:
+        """Returns if the error should go on its way through LangGraph."""
+        step, root = self._step, self._root
+        halt = root.blocked or (self._position.halt if self._position else None)
+        if not halt and self._is_handled(error):
+            self._graph.went_to_handler(self._task, error)
+            return
+        if self._parent and not halt:
+            return
+        if not self._parent:
             step.ended[root.name] = halt or error
             if not halt and not isinstance(error, GraphBubbleUp):
                 root.release(error, final=is_final(error))
-            # The other tasks go on: cancelling one could leave its effect in doubt.
-            raise Stopped from None
-        in_root = not self._parent or (is_call(self._task) and self._in_root_graph())
-        step.finished.append((self._path, in_root))
-        step.returned.add(self._task.id)
-        if not self._parent:
-            step.ended[root.name] = None
-
-    def _in_root_graph(self) -> bool:
-        return self._ours and not any(segment.startswith("subgraph ") for segment in self._path)
+        # The other tasks go on: cancelling one could leave its effect in doubt.
+        raise Stopped from None
 
     def _is_handled(self, error: Exception) -> bool:
-        if isinstance(error, GraphBubbleUp) or is_handler(self._task):
+        task = self._task
+        if isinstance(error, GraphBubbleUp) or is_handler(task) or is_call(task):
             return False
         if self._root.calls:  # it timed out during a send, which only its own replay can settle
             return False
-        return self._task.name in self._step.handlers and not self._step.questions.rejected
+        return (
+            bool(self._graph.loop.nodes[task.name].error_handler_node) and not self._step.questions.rejected
+        )

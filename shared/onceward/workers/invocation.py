@@ -17,7 +17,7 @@ from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
 from onceward.state.frames import Snapshot
 from onceward.state.snapshot import OPTIONS
-from onceward.stepping.contract import FinishedStep, Suspended, UnfinishedStep
+from onceward.stepping.contract import FinishedStep, Saver, Suspended, UnfinishedStep
 from onceward.stepping.loops import ASYNC, SYNC
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.stepper import run_steps
@@ -43,8 +43,9 @@ class Invocation:
         self.thread_id, self.run_id, self.run_number = self.thread.id, run.id, run.number
         self.cursor, self.batch, self.batch_limit = run.cursor, slot.batch, self.settings.fan_out_batch
         self.suspended, self.answers = slot.suspended, run.answers
+        self.saver: Saver = lease
         self._start = start
-        self._began = self._step_began = self.clock.now()
+        self._began = self._step_began = lease.began
 
     def load(self) -> None:
         run, part = self._run, self.thread.part
@@ -90,17 +91,16 @@ class Invocation:
         go_on = bool(finished.status == "more" and finished.cursor.next and not finished.batches)
         # If no node ran, the next step shares this journal, which a new claim reads back.
         go_on = go_on and bool(finished.ran) and not journal.stopping
-        go_on = go_on and now - self._began < self.settings.burst_seconds
+        go_on = go_on and (finished.stay or now - self._began < self.settings.burst_seconds)
 
         def edit(change: Change, slot: Slot) -> None:
             if change.run.steps != journal.step:  # a reply was lost, and too many others wrote since to tell
                 raise LeaseLost
-            change.append(finished.changes)
             if journal.memos:
                 change.mutations.append(journal.forget_memos())
             transitions.step_finished(change, finished, slot if go_on else None)
 
-        self.lease.commit(edit)
+        self.lease.commit(edit, changes=finished.changes)
         telemetry.observe(
             "onceward_step_seconds", now - self._step_began, node=",".join(sorted({*finished.ran}))
         )
@@ -124,14 +124,14 @@ class Invocation:
 
     def _store_unfinished(self, unfinished: UnfinishedStep) -> None:
         def edit(change: Change, slot: Slot) -> None:
-            if unfinished.changes:
-                change.append(unfinished.changes)
-            transitions.held(change, slot, unfinished, self.settings, doubtful=bool(self.journal.doubts()))
+            doubtful = bool(self.journal.doubts())
+            transitions.step_unfinished(change, slot, unfinished, self.settings, doubtful=doubtful)
 
         try:
-            self.lease.commit(edit)
+            self.lease.commit(edit, changes=unfinished.changes)
         except Unstorable as error:
-            unfinished, self.lease.unsaved = UnfinishedStep(error=error, suspended=self.suspended), []
+            unfinished = UnfinishedStep(error=error, suspended=self.suspended)
+            self.lease.unsaved.drop(len(self.lease.unsaved.peek()))
             self.lease.commit(edit)
         if unfinished.error and not unfinished.needs_async:
             name = type(unfinished.error).__name__  # its message may hold state

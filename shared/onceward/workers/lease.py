@@ -1,4 +1,4 @@
-"""A worker's hold on one slot. Every write that it makes goes through here, and is fenced."""
+"""A worker's right to one slot. Every write that it makes goes through here, and is fenced."""
 
 import logging
 import threading
@@ -7,15 +7,23 @@ from contextlib import suppress
 
 from onceward.effects.journal import Journal
 from onceward.errors import LeaseLost
-from onceward.runs.model import HEAD, Slot
+from onceward.runs import transitions
+from onceward.runs.model import Slot
 from onceward.runs.thread import Change, Thread
 from onceward.settings import Settings
+from onceward.state.frames import Changes
 from onceward.stepping.contract import FinishedStep
-from onceward.storage.ports import MAX_COMMIT_BYTES, Check, Conflict, Mutation, Put, Unavailable
+from onceward.storage.layout import HEAD
+from onceward.storage.ports import MAX_COMMIT_BYTES, Check, Conflict, Mutation, Put, Timer, Unavailable
+from onceward.storage.transactions import attempts
+from onceward.workers.unsaved import Unsaved, Waiting, frames
 
 log = logging.getLogger("onceward")
 
 Edit = Callable[[Change, Slot], None]
+
+_SOON = 0.05  # finished work is stored within 100 ms, and this leaves half of that for the commit
+_MOVE_AFTER = 45.0  # a request lasts 60 s longer than a step may, so the next inner step still fits in it
 
 
 class Lease:
@@ -23,64 +31,113 @@ class Lease:
         self.thread, self.token, self.settings = thread, slot.lease, settings
         self.clock = thread.backend.clock
         self.until = slot.due or 0
-        self.deadline = self.clock.now() + settings.step_seconds
+        self.began = self.clock.now()
+        self.deadline = self.began + settings.step_seconds
         self.held = True
         self.unanswered = False
         """It was given up because of the store, so there may be no other worker to carry on."""
+        self.released = False
+        """This worker ended the lease itself, by a commit."""
         self.journal: Journal | None = None
-        self.unsaved: list[FinishedStep] = []
+        self.unsaved = Unsaved()
         self.lock = threading.RLock()
+        self._progress = self._progress_saved = 0
+        self._timer: Timer | None = None
 
-    def commit(self, edit: Edit | None = None, mutations: Sequence[Mutation] = ()) -> None:
-        """Apply `edit`, with whatever is staged or waits in the journal. Renews the lease if it is kept."""
+    def commit(
+        self, edit: Edit | None = None, mutations: Sequence[Mutation] = (), changes: Changes | None = None
+    ) -> None:
+        """Apply `edit`, with all that is unsaved or waits in the journal. Renews the lease if it is kept.
+
+        `changes` to the state are stored along with it, or not at all.
+        """
         with self.lock:
             if not self.held:
                 raise LeaseLost
+            timer, self._timer = self._timer, None
+            if timer:
+                timer.cancel()
+            # In this order: a task's effects enter the journal before the task counts as finished, and a
+            # replay that skips a finished task must find their results stored.
+            progress, unsaved = self._progress, self.unsaved.peek()
             waiting, mark = self.journal.waiting() if self.journal else ([], 0)
+            state = list(frames([*unsaved, Waiting(changes or {}, False)]))
+
+            def apply(change: Change) -> float:
+                slot = self._slot(change)
+                if slot is None:
+                    raise LeaseLost
+                for frame in state:
+                    change.append(frame.changes)
+                    if frame.cursor:
+                        change.run.started, change.run.cursor = True, frame.cursor
+                if progress > self._progress_saved:
+                    transitions.progressed(change, slot)
+                change.run.journalled |= bool(waiting or mutations)
+                change.mutations += [*waiting, *mutations]
+                if edit:
+                    edit(change, slot)
+                return self._renewed(change)
+
             try:
-                self.until = self.thread.change(
-                    lambda change: self._apply(change, edit, [*waiting, *mutations])
-                )
+                self.until = self.thread.change(apply)
             except (LeaseLost, Unavailable) as error:
                 # After an unanswered write, this worker no longer knows what is stored.
-                self.held = isinstance(error, Unavailable) and not (
-                    edit or mutations or waiting or self.unsaved
-                )
+                self.held = isinstance(error, Unavailable) and not (edit or mutations or waiting or state)
                 self.unanswered = isinstance(error, Unavailable) and not self.held
                 raise
-            self.held, self.unsaved = self.until > 0, []
+            self.held, self._progress_saved = self.until > 0, progress
+            self.released = not self.held
+            self.unsaved.drop(len(unsaved))
             if self.journal:
                 self.journal.written(waiting, mark)
 
-    def _apply(self, change: Change, edit: Edit | None, mutations: Sequence[Mutation]) -> float:
-        run = change.run
-        slot = next((slot for slot in run.slots if slot.lease == self.token), None)
+    def _slot(self, change: Change) -> Slot | None:
+        return next((slot for slot in change.run.slots if slot.lease == self.token), None)
+
+    def _renewed(self, change: Change) -> float:
+        """When the lease now ends, or 0 if the change gave it up."""
+        slot = self._slot(change)
         if slot is None:
-            raise LeaseLost
-        for finished in self.unsaved:
-            change.append(finished.changes)
-            run.started, run.cursor = True, finished.cursor
-        run.journalled |= bool(mutations)
-        change.mutations += mutations
-        if edit:
-            edit(change, slot)
-        for slot in change.run.slots:
-            if slot.lease == self.token:
-                # Moving the due time rewrites an index entry, so quick steps leave it.
-                if not slot.due or slot.due < change.now + self.settings.lease_seconds * 0.9:
-                    slot.due = change.now + self.settings.lease_seconds
-                return slot.due
-        return 0
+            return 0
+        # Moving the due time rewrites an index entry, so quick steps leave it.
+        if not slot.due or slot.due < change.now + self.settings.lease_seconds * 0.9:
+            slot.due = change.now + self.settings.lease_seconds
+        return slot.due
 
     def save_later(self, finished: FinishedStep) -> None:
+        # Checkpoints of a large input would not fit in one commit with the step's own.
+        large = sum(len(value or b"") for value in finished.changes.values()) >= MAX_COMMIT_BYTES / 8
+        if large:
+            self.commit()
+        self.unsaved.add(Waiting(finished.changes, True, finished.cursor))
+        if large:
+            self.commit()
+
+    def add(self, changes: Changes, *, own_frame: bool = False) -> int:
+        return self.unsaved.add(Waiting(changes, own_frame))
+
+    def progressed(self, *, lasting: bool) -> None:
+        self._progress += lasting
+        self.deadline = self.clock.now() + self.settings.step_seconds
+        if self._timer is None:
+            self._timer = self.clock.later(_SOON, self._write_quietly)
+
+    def is_saved(self, ticket: int) -> bool:
+        if not self.held:
+            raise LeaseLost
+        return ticket <= self.unsaved.saved
+
+    def save(self, ticket: int) -> None:
         with self.lock:
-            # Checkpoints of a large input would not fit in one commit with the step's own.
-            if sum(len(value or b"") for value in finished.changes.values()) < MAX_COMMIT_BYTES / 8:
-                self.unsaved.append(finished)
-                return
-            self.commit()
-            self.unsaved = [finished]
-            self.commit()
+            if not self.is_saved(ticket):
+                self.commit()
+
+    def should_move(self) -> bool:
+        settings = self.settings
+        stays_for = settings.burst_seconds + min(_MOVE_AFTER, settings.step_seconds / 2)
+        by_request = self.thread.backend.queue is not None
+        return by_request and self._progress > 0 and self.clock.now() - self.began > stays_for
 
     def write(self, mutations: Sequence[Mutation] = ()) -> None:
         self.commit(None, mutations)
@@ -94,13 +151,38 @@ class Lease:
             raise LeaseLost
 
     def write_late(self, mutations: Sequence[Put]) -> None:
-        thread = Thread(self.thread.backend, self.thread.id)
-        while True:
+        # Nothing may be added to a thread that was archived or erased.
+        self._write_unleased(mutations, lambda thread: not thread.head.archived)
+
+    def write_background(self, mutations: Sequence[Mutation]) -> None:
+        """For work that a finished task left running. It may outlive the lease, but not a cancel."""
+        with self.lock:
+            if self.held:
+                return self.commit(None, mutations)
+        journal = self.journal
+
+        def wanted(thread: Thread) -> bool:
+            run = thread.run(journal.run) if journal else None
+            return bool(journal and run and run.id == journal.run_id and run.status != "cancelled")
+
+        if not (self.released and self._write_unleased(mutations, wanted)):
+            raise LeaseLost
+        return None
+
+    def _write_unleased(self, mutations: Sequence[Mutation], allowed: Callable[[Thread], bool]) -> bool:
+        """Commit only while the thread is as `allowed` saw it. Returns whether it was allowed."""
+        thread, tried = Thread(self.thread.backend, self.thread.id), None
+        for _ in attempts("a thread", None):
             thread.load()
-            if thread.found is None or thread.head.archived:  # nothing may be added to an erased thread
-                return None
+            if thread.found is None or not allowed(thread):
+                break
+            if thread.version == tried:  # the head has not moved, so a condition of the caller's failed
+                raise Conflict
+            tried = thread.version
             with suppress(Conflict):
-                return thread.backend.store.commit([Check(thread.part, HEAD, thread.version), *mutations])
+                thread.backend.store.commit([Check(thread.part, HEAD, tried), *mutations])
+                return True
+        return False
 
     def renew(self) -> None:
         now = self.clock.now()
@@ -108,12 +190,15 @@ class Lease:
             if not self.lock.acquire(blocking=False):  # the write under way renews it
                 return
             try:
-                self.commit()
-            except LeaseLost:
-                pass
-            except Exception as error:
-                log.warning(
-                    "the lease on thread %r was not renewed: %s", self.thread.id, type(error).__name__
-                )
+                self._write_quietly()
             finally:
                 self.lock.release()
+
+    def _write_quietly(self) -> None:
+        """For writes that no task waits for. A task meets the same trouble at its own next write."""
+        try:
+            self.commit()
+        except LeaseLost:
+            pass
+        except Exception as error:
+            log.warning("a write to thread %r failed: %s", self.thread.id, type(error).__name__)

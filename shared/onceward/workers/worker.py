@@ -3,7 +3,6 @@
 import os
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
@@ -20,6 +19,7 @@ from onceward.settings import Settings
 from onceward.stepping.prepared_graph import PreparedGraphs
 from onceward.storage.envelope import unpack
 from onceward.storage.ports import Backend, KeyRange, Unavailable, Wake
+from onceward.util.sized_cache import SizedCache
 from onceward.workers.invocation import Invocation
 from onceward.workers.lease import Lease
 
@@ -33,8 +33,7 @@ class Worker:
         self.leases: set[Lease] = set()
         self.stopping = False
         self.prepared = PreparedGraphs(graphs, backend)
-        self._recent: OrderedDict[str, Thread] = OrderedDict()
-        self._recent_bytes = 0
+        self._recent = SizedCache[str, Thread](_RECENT_BYTES)
         self._renewing_in: int | None = None
         self._lock = threading.Lock()
 
@@ -62,7 +61,7 @@ class Worker:
     ) -> bool:
         """Returns whether there was something to do."""
         self._admit()
-        thread = self._recall(wake.thread_id)
+        thread = self._recent.pop(wake.thread_id) or Thread(self.backend, wake.thread_id)
         # If this process made the commit that the message speaks of, the claim needs no read: it is
         # a compare-and-swap, so it fails if anything has changed since.
         current = thread.found and (thread.head.frames == wake.frames or self.backend.queue is None)
@@ -171,22 +170,11 @@ class Worker:
             for lease in list(self.leases):
                 lease.renew()
 
-    def _recall(self, thread_id: str) -> Thread:
-        with self._lock:
-            thread = self._recent.pop(thread_id, None)
-            self._recent_bytes -= _weight(thread) if thread else 0
-        return thread or Thread(self.backend, thread_id)
-
     def _remember(self, thread: Thread) -> None:
-        if thread.head.run.status != "running":
-            return
-        self._recall(thread.id)
-        with self._lock:
-            self._recent[thread.id] = kept = copy(thread)
+        if thread.head.run.status == "running":
+            kept = copy(thread)
             kept.events, kept.wakes = [], 0
-            self._recent_bytes += _weight(thread)
-            while self._recent_bytes > _RECENT_BYTES and len(self._recent) > 1:
-                self._recent_bytes -= _weight(self._recent.popitem(last=False)[1])
+            self._recent.put(thread.id, kept, _weight(thread))
 
 
 def _weight(thread: Thread) -> int:

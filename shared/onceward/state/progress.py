@@ -1,0 +1,73 @@
+"""How the work inside an unfinished step is laid out in a snapshot.
+
+Each task that finished and each subgraph that started has a record, named after its position. Positions
+are the same in every replay, whereas LangGraph's own task ids and namespaces depend on the order in
+which threads happened to start.
+"""
+
+from collections.abc import Iterator
+from hashlib import blake2b
+
+import msgspec
+
+from onceward.state.frames import Snapshot
+from onceward.state.snapshot import INNER, PROGRESS, STATEFUL
+
+Path = tuple[str, ...]
+
+
+class Record(msgspec.Struct, omit_defaults=True, tag_field="kind"):
+    path: Path
+    ordinal: int = 0
+    """Which of its caller's subgraphs, or `@task` calls, it is."""
+    call: bytes = b""
+    """A fingerprint of what was called, and with what. A replay finds the ordinal by it."""
+
+
+class TaskRecord(Record, tag="task"):
+    node: str = ""
+    id: str = ""
+    writes: list[tuple[str, bytes | None]] | None = None
+    """By channel, once it has finished. A large value is None here, and lies under `values_of(path)`."""
+
+
+class SubgraphRecord(Record, tag="subgraph"):
+    """Its latest checkpoint lies under `values_of(path)`, laid out as the root graph's is."""
+
+    namespace: str = ""
+    nodes: str = ""
+    """A digest of its nodes' names."""
+    stop: int | None = None
+    """The step number at which its recursion limit is reached. It is counted afresh after a pause."""
+    break_after: bool = False
+    """The step that made its checkpoint has a breakpoint after it."""
+    passed: bool = False
+    """It paused at this checkpoint's breakpoint, so whoever lets its task go on has passed that."""
+
+
+_decoder = msgspec.msgpack.Decoder(TaskRecord | SubgraphRecord)
+
+
+def _key(*names: str) -> str:
+    return blake2b(msgspec.msgpack.encode(names), digest_size=10).hexdigest()
+
+
+def record_name(path: Path) -> str:
+    return PROGRESS + _key(*path)
+
+
+def values_of(path: Path) -> str:
+    return f"{INNER}{_key(*path)}/"
+
+
+def memory_of(namespace: str) -> str:
+    """Where a subgraph that was compiled with `checkpointer=True` keeps its state between calls."""
+    return f"{STATEFUL}{_key(namespace)}/"
+
+
+def records(snapshot: Snapshot) -> Iterator[TaskRecord | SubgraphRecord]:
+    return (_decoder.decode(data) for name, data in snapshot.items() if name.startswith(PROGRESS))
+
+
+def under(snapshot: Snapshot, prefix: str) -> dict[str, bytes]:
+    return {name[len(prefix) :]: data for name, data in snapshot.items() if name.startswith(prefix)}

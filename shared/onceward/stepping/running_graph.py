@@ -1,0 +1,164 @@
+"""A graph while it runs inside a step: names its tasks, stores those that finish, and restores them."""
+
+import weakref
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from typing import Any
+
+from langgraph.checkpoint.base import PendingWrite
+from langgraph.types import PregelExecutableTask
+
+from onceward.effects.arguments import steady
+from onceward.effects.position import Position, here
+from onceward.errors import Unstorable
+from onceward.state.codec import fingerprint
+from onceward.state.progress import Path, TaskRecord
+from onceward.stepping.capture import encode_writes
+from onceward.stepping.task_tracking import StepTasks, is_call, is_handler, nearest, task_name
+from onceward.upstream import (
+    ERROR,
+    ERROR_SOURCE_NODE,
+    INTERRUPT,
+    NO_WRITES,
+    RESUME,
+    TASKS,
+    PregelLoop,
+    ensure_message_ids,
+)
+
+
+class RunningGraph:
+    """As it stands, this is the root graph. The stepper stores that one's checkpoints."""
+
+    step: StepTasks
+    durable = True
+    """False while what its tasks do cannot be stored."""
+
+    def __init__(self, loop: PregelLoop) -> None:
+        self.loop: PregelLoop = weakref.proxy(loop)  # the loop's config holds this object
+        self.ticket = 0
+        """What must be stored before its next task starts."""
+        self._calls: dict[str, TaskRecord] = {}
+        self._stored: set[str] = set()
+        self._returned: set[str] = set()
+        self._started: set[str] = set()
+        self._left = 0
+
+    def path_of(self, task: PregelExecutableTask) -> Path:
+        if is_call(task):
+            return self._calls[task.id].path
+        return task_name(task), "handler" if is_handler(task) else ""
+
+    def begin_superstep(self, by_id: Iterable[PendingWrite], *, whole: bool = True) -> None:
+        """Give the tasks that finished in an earlier attempt their writes back.
+
+        `by_id` are writes in LangGraph's own form. `whole` is False for one batch of a wide step.
+        """
+        loop = self.loop
+        self._calls, self._returned, self._started = {}, set(), set()
+        loop.checkpoint_pending_writes += by_id
+        self._stored = {task for task, channel, _ in loop.checkpoint_pending_writes if channel != INTERRUPT}
+        if self._stored or self.step.progress.records:
+            self._restore(loop.tasks.values())
+            loop._resume_error_handlers_if_applicable()
+            # LangGraph would run a handler that has finished again.
+            self._restore([task for task in loop.tasks.values() if is_handler(task)])
+        self._left = sum(not task.writes for task in loop.tasks.values()) + (not whole)
+
+    def _restore(self, tasks: Collection[PregelExecutableTask]) -> None:
+        for task in tasks:
+            self.loop.checkpoint_pending_writes += self._recorded(task)
+        self.loop._reapply_writes_to_succeeded_nodes({task.id: task for task in tasks})
+
+    def _recorded(self, task: PregelExecutableTask) -> list[PendingWrite]:
+        record = self.step.progress.records.get(self.path_of(task)) if self.durable else None
+        if not isinstance(record, TaskRecord) or record.writes is None or record.node != task.name:
+            return []
+        self._stored.add(task.id)
+        self.step.skip(record.path)
+        return [(task.id, channel, value) for _, channel, value in self.step.progress.writes(record)]
+
+    def accept_call(self, caller: PregelExecutableTask, task: PregelExecutableTask) -> None:
+        """Number a `@task` call, and give it its result if it has finished before."""
+        position = here.get() or self.step.positions[caller.id]
+        call = call_fingerprint(task.name, task.input) if self.durable else b""
+        ordinal = claim_ordinal(self.step, position, "call", call)
+        path = (*position.path, f"call {ordinal} {task.name}")
+        record = self._calls[task.id] = TaskRecord(path, ordinal, call, task.name, task.id)
+        task.writes.extend((channel, value) for _, channel, value in self._recorded(task))
+        if not task.writes and self.durable:
+            position.keep_replies()
+            self.step.progress.put(record)
+
+    def is_orphaned(self) -> bool:
+        """Whether the node that called it has failed or paused, and no longer waits for it."""
+        return False
+
+    def started(self, task: PregelExecutableTask) -> None:
+        self._started.add(task.id)
+
+    def returned(self, task: PregelExecutableTask) -> int | None:
+        """Store the task's writes. Returns their ticket, or None if nothing new waits to be stored."""
+        with self.step.progress.lock:
+            if task.id in self._returned:
+                return None
+            self._returned.add(task.id)
+            self._left -= not is_call(task)
+            if not self._left and not is_call(task):  # the checkpoint that follows at once holds its writes
+                return None
+        return self._try_to_store(task, task.writes)
+
+    def went_to_handler(self, task: PregelExecutableTask, error: BaseException) -> None:
+        writes = [(ERROR, error), (ERROR_SOURCE_NODE, task.name)]
+        self.ticket = self._try_to_store(task, writes) or self.ticket
+
+    def finished_tasks(self) -> list[PregelExecutableTask]:
+        """Those that returned, and those whose writes came from the store or the node cache."""
+        return [
+            task
+            for task in list(self.loop.tasks.values())
+            if task.id in self._returned or (task.writes and task.id not in self._started)
+        ]
+
+    def store_finished(self) -> None:
+        """The superstep will make no checkpoint for now, so its tasks' writes must stand by themselves."""
+        for task in self.finished_tasks() if self.durable else ():
+            if task.id not in self._stored:
+                self._store(task, task.writes)
+
+    def _try_to_store(self, task: PregelExecutableTask, writes: Iterable[tuple[str, Any]]) -> int | None:
+        if self.durable:
+            with suppress(Unstorable):  # an error only if the step has to stop before its next checkpoint
+                return self._store(task, writes)
+        if is_call(task) and (position := self.step.positions.get(task.id)):
+            nearest(position.parent).pinned = True
+        return None
+
+    def _store(self, task: PregelExecutableTask, writes: Iterable[tuple[str, Any]]) -> int:
+        kept: list[tuple[str, Any]]
+        kept = [write for write in writes if write[0] not in (INTERRUPT, RESUME)] or [(NO_WRITES, None)]
+        ensure_message_ids(self.loop.specs, kept)
+        if sends := [send for channel, send in kept if channel == TASKS]:  # what they share is encoded once
+            kept = [*(write for write in kept if write[0] != TASKS), (TASKS, sends)]
+        record = self._calls.get(task.id) or TaskRecord(self.path_of(task), node=task.name, id=task.id)
+        ticket = self.step.progress.put_task(record, encode_writes(kept, self.loop.channels))
+        self._stored.add(task.id)
+        return ticket
+
+
+def call_fingerprint(*call: Any) -> bytes:
+    try:
+        return fingerprint(steady(call), name="the call")[:12]
+    except Unstorable:
+        return b""
+
+
+def claim_ordinal(step: StepTasks, position: Position, kind: str, call: bytes) -> int:
+    """Calls that run side by side may start in another order in a replay, so each takes its old number."""
+    counting = nearest(position)
+    for ordinal in step.progress.earlier_ordinals(position.path, call):
+        if not counting.nth(kind, ordinal):
+            return ordinal
+    while counting.nth(kind, ordinal := counting.nth(kind)):
+        pass
+    return ordinal

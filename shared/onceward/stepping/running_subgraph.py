@@ -1,0 +1,204 @@
+"""A graph that a node or a tool calls. It stores a checkpoint after each superstep, and goes on from it."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from langgraph.checkpoint.base import ChannelVersions, CheckpointTuple, PendingWrite
+from langgraph.constants import START
+from langgraph.types import PregelExecutableTask
+from msgspec.structs import replace
+
+from onceward.effects.model import digest
+from onceward.effects.position import Position
+from onceward.errors import Unstorable
+from onceward.state.progress import Path, SubgraphRecord, memory_of, under
+from onceward.state.snapshot import HEADER, STATEFUL, has_live_values, header_of
+from onceward.stepping.capture import capture, header, restore_untracked
+from onceward.stepping.checkpointer import checkpoint_in
+from onceward.stepping.missing_nodes import require_nodes
+from onceward.stepping.running_graph import RunningGraph, call_fingerprint, claim_ordinal
+from onceward.stepping.task_tracking import (
+    OURS,
+    StepTasks,
+    TaskPosition,
+    is_call,
+    is_handler,
+    made_progress,
+    nearest,
+    task_name,
+)
+from onceward.upstream import (
+    CONF,
+    CONFIG_KEY_CHECKPOINT_MAP,
+    INTERRUPT,
+    NS_END,
+    NS_SEP,
+    ChannelWrite,
+    PregelLoop,
+)
+
+
+class RunningSubgraph(RunningGraph):
+    def __init__(self, loop: PregelLoop, step: StepTasks, position: Position) -> None:
+        super().__init__(loop)
+        self.step, self.position = step, position
+        self.ours = OURS in loop.config[CONF]
+        # A subgraph inside an effect is part of one send, and each send starts from the top.
+        in_effect = not all(isinstance(each, TaskPosition) for each in position.lineage())
+        self.resumable = self.durable = self.ours and loop.checkpointer is step.checkpointer and not in_effect
+        self.is_node = isinstance(position, TaskPosition) and position.is_subgraph
+        """The node is this graph and nothing more, so no code of the user's sees its result."""
+        self.resuming = False
+        self._by_id: list[PendingWrite] = []
+        nodes, call = digest(sorted(loop.nodes))[:8], b""
+        if self.resumable:
+            call = call_fingerprint(position.task.node, *(() if self.is_node else (nodes, loop.input)))
+        ordinal = claim_ordinal(step, position, "subgraph", call) if self.ours else 0
+        path = (*position.path, f"subgraph {ordinal}")
+        self.record = SubgraphRecord(path, ordinal, call, NS_SEP.join(loop.checkpoint_ns), nodes)
+        # A caller that reads the stream as it goes would miss, in a replay, what came before the checkpoint.
+        if not self.resumable or (loop.stream and "values" not in loop.stream.modes):
+            nearest(position).pinned = True
+
+    @property
+    def _stateful(self) -> bool:
+        return NS_END not in self.record.namespace  # only then has its namespace no task id
+
+    def path_of(self, task: PregelExecutableTask) -> Path:
+        if is_call(task):
+            return super().path_of(task)
+        # Idempotency keys hash these strings, so they are a stored format.
+        where = task_name(task), task.name, is_handler(task)
+        if not self.ours:
+            return *self.position.path, f"graph {where} {self.position.nth(*where)}"
+        return *self.position.path, f"{self._prefix}{task.config['metadata']['langgraph_step']} {where}"
+
+    @property
+    def _prefix(self) -> str:
+        return f"subgraph {self.record.ordinal} step "
+
+    def is_orphaned(self) -> bool:
+        for caller in self.position.lineage():
+            if isinstance(caller, TaskPosition) and (caller.failing or caller.is_call):
+                return caller.failing  # LangGraph itself waits for a `@task`, whatever became of its caller
+        return False
+
+    def load(self) -> CheckpointTuple | None:
+        """Where this very call had got to, or else what a stateful subgraph remembers of earlier calls."""
+        progress, record, config = self.step.progress, self.record, self.loop.config
+        self.position.keep_replies()
+        old = progress.records.get(record.path)
+        if isinstance(old, SubgraphRecord) and (old.call == record.call or old.nodes == record.nodes):
+            record.stop, record.break_after, record.passed = old.stop, old.break_after, old.passed
+            if HEADER in (values := progress.values(record.path)):
+                self.resuming = True
+                return checkpoint_in(values, config)
+        elif old:  # another graph had this number
+            self._forget_tasks()
+            progress.forget(record.path)
+        with progress.lock:
+            remembered = under(progress.snapshot, memory_of(record.namespace)) if self._stateful else {}
+        if remembered:
+            return checkpoint_in(remembered, config)
+        found = self.step.checkpointer.by_namespace(config)
+        if found and found.metadata.get("parents") == config[CONF].get(CONFIG_KEY_CHECKPOINT_MAP):
+            self.resuming = record.passed = True  # in that form, only a pause left a call unfinished
+        return found if self.resuming or self._stateful else None
+
+    def _forget_tasks(self) -> None:
+        depth = len(self.position.path)
+        for path in list(self.step.progress.records):
+            if path[:depth] == self.position.path and path[depth:] and path[depth].startswith(self._prefix):
+                self.step.progress.forget(path)
+
+    def entered(self, seen_at_breakpoints: ChannelVersions) -> None:
+        """The loop has taken its input or its checkpoint."""
+        loop, record = self.loop, self.record
+        self._by_id, loop.checkpoint_pending_writes = loop.checkpoint_pending_writes, []
+        if not self.resuming:
+            self._by_id, record.stop = [], loop.stop
+            if START not in loop.nodes or self._has_router():  # the user's code runs in its first superstep
+                self._checkpoint(())
+            return
+        require_nodes(loop.checkpoint["channel_values"], loop.specs, loop.nodes)
+        if not record.passed:  # LangGraph takes every entry for a person who passes the breakpoint
+            loop.checkpoint["versions_seen"][INTERRUPT] = seen_at_breakpoints
+        if record.stop is not None:
+            restore_untracked(self.step.progress.values(record.path), loop.channels)
+        loop.stop = record.stop = loop.stop if record.stop is None else record.stop
+        self.step.progress.put(record)
+        self.step.skip(self.position.path, lambda segment: self._is_before(segment, loop.step))
+
+    def _is_before(self, segment: str, step: int) -> bool:
+        rest = segment.removeprefix(self._prefix)
+        return rest != segment and int(rest.partition(" ")[0]) < step
+
+    def _has_router(self) -> bool:
+        return not all(isinstance(writer, ChannelWrite) for writer in self.loop.nodes[START].writers)
+
+    def stands_at_breakpoint(self) -> bool:
+        """Whether a crash came between a checkpoint and the pause that should have followed it."""
+        return self.record.break_after and not self.record.passed
+
+    def hit_breakpoint(self) -> None:
+        self.step.breakpoints.add(self.record.path)
+
+    def superstep_began(self) -> None:
+        by_id, self._by_id = self._by_id, []
+        self.begin_superstep(by_id)
+
+    def superstep_ended(self, tasks: Sequence[PregelExecutableTask], *, at_breakpoint: bool) -> None:
+        self.record.break_after, self.record.passed = at_breakpoint, False
+        only_input = [task.name for task in tasks] == [START] and not self._has_router()
+        ticket = self._checkpoint(tasks, own_frame=not only_input) if self.resumable else None
+        if not only_input:
+            self.ticket = ticket or self.ticket
+            made_progress(self.position, stored=ticket is not None)
+
+    def _checkpoint(self, tasks: Sequence[PregelExecutableTask], *, own_frame: bool = False) -> int | None:
+        loop, progress = self.loop, self.step.progress
+        before = progress.values(self.record.path)
+        parent = header_of(before)
+        ran = [task.name for task in tasks]
+        head = header(
+            loop.checkpoint,
+            loop.checkpoint_metadata,
+            parent.id if parent else None,
+            (),
+            self.step.journal.run,
+            ran,
+        )
+        try:
+            values = capture(before, head, loop.channels)
+            replaced = [self.path_of(task) for task in tasks]
+            ticket = progress.put(replace(self.record), values, replaces=replaced, own_frame=own_frame)
+        except Unstorable as error:
+            # Such a value does no harm while it stays in memory. After a crash, an older checkpoint serves.
+            self.step.unstored[self.record.path], self.durable = error, False
+            nearest(self.position).pinned = True
+            return None
+        self.step.unstored.pop(self.record.path, None)
+        self.durable = True
+        if has_live_values(values):
+            nearest(self.position).pinned = True
+        return ticket
+
+    def left(self, *, finished: bool) -> None:
+        """The loop is over. It is not `finished` if it failed or paused, and may go on later."""
+        if not self.resumable:
+            return
+        progress, namespace = self.step.progress, self.record.namespace
+        unstored = self.step.unstored.get(self.record.path)
+        if hasattr(self.loop, "tasks"):
+            with suppress(Unstorable):
+                self.store_finished()
+        if finished and self._stateful:
+            if unstored:
+                raise unstored
+            with progress.lock:
+                prefix, now = memory_of(namespace), progress.values(self.record.path)
+                gone = [STATEFUL + namespace, *(prefix + name for name in under(progress.snapshot, prefix))]
+                if kept := {prefix + name: data for name, data in now.items()}:
+                    progress.apply({**dict.fromkeys(gone), **kept})
+        if finished:
+            self.step.unstored.pop(self.record.path, None)
