@@ -39,11 +39,12 @@ class Holder(TypedDict, total=False):
     client: Annotated[Any, UntrackedValue]
 
 
-@pytest.mark.parametrize("key", ["shots", "client"])
-def test_what_cannot_be_carried_is_refused_by_name_at_once(store, t, key):
-    _, app = ran(store, t.line(("a", lambda state: {key: threading.Lock()}), "b", schema=Holder).compile())
+def test_what_cannot_be_carried_is_refused_by_name_at_once(store, t):
+    _, app = ran(
+        store, t.line(("a", lambda state: {"shots": threading.Lock()}), "b", schema=Holder).compile()
+    )
     run = app.get("t")
-    assert run.status == "dead" and key in run.error and "lock" in run.error and t == {"a": 1}
+    assert run.status == "dead" and "shots" in run.error and "lock" in run.error and t == {"a": 1}
 
 
 def test_25_mb_of_screenshots(store, t):

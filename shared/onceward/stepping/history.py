@@ -1,4 +1,4 @@
-"""LangGraph's own `get_state` and `update_state`, on an image."""
+"""LangGraph's own `get_state` and `update_state`, on a snapshot."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,12 +31,18 @@ def _config(prepared: PreparedGraph, thread_id: str, snapshot: Snapshot) -> Runn
 
 
 def state_snapshot(
-    prepared: PreparedGraph, thread_id: str, snapshot: Snapshot, questions: Sequence[PendingInterrupt] = ()
+    prepared: PreparedGraph,
+    thread_id: str,
+    snapshot: Snapshot,
+    questions: Sequence[PendingInterrupt] | None = None,
 ) -> StateSnapshot:
+    """Without `questions` it is a past checkpoint, whose values leave out its own tasks' writes."""
+    head = header_of(snapshot)
+    at = {"checkpoint_id": head.id} if head and questions is None else {}
     graph = prepared.graph.copy({"checkpointer": StepCheckpointer(snapshot, with_writes=True)})
     with reading_for(prepared.graph):
-        interrupts = [(question.task, interrupt_of(question)) for question in questions]
-        state = graph.get_state({"configurable": {"thread_id": thread_id}}, subgraphs=True)
+        interrupts = [(question.task, interrupt_of(question)) for question in questions or ()]
+        state = graph.get_state({"configurable": {"thread_id": thread_id, **at}}, subgraphs=True)
     tasks = []
     for task in state.tasks:
         name = task_name(task)
@@ -47,7 +53,7 @@ def state_snapshot(
 def update(
     prepared: PreparedGraph, thread_id: str, run: int, snapshot: Snapshot, values: Any, as_node: str | None
 ) -> tuple[Changes, list[str]]:
-    """The changes to `image` that apply `values`, and the nodes that then come next."""
+    """The changes to `snapshot` that apply `values`, and the nodes that then come next."""
     checkpointer = StepCheckpointer(snapshot, with_writes=True)
     graph = prepared.graph.copy({"checkpointer": checkpointer})
     config = _config(prepared, thread_id, snapshot)

@@ -120,7 +120,8 @@ class _Stepper:
         graph, owner = self.graph, self.owner
         options = self.start[1] if self.start else owner.snapshot[OPTIONS]
         given = decode(self.start[0], name="the input") if self.start else None
-        config = self.prepared.configure(owner.thread_id, *decode(options, name="the config and context"))
+        given_config, context = decode(options, name="the config and context")
+        config = self.prepared.configure(owner.thread_id, given_config, context, run_id=owner.run_id)
         callbacks = self.driver.callbacks(config)
         if callbacks.handlers:  # with none, each task is spared the cost of a child manager
             name = config.get("run_name", graph.get_name())

@@ -44,7 +44,7 @@ class Invocation:
         self.cursor, self.batch, self.batch_limit = run.cursor, slot.batch, self.settings.fan_out_batch
         self.suspended, self.answers = slot.suspended, run.answers
         self.saver: Saver = lease
-        self._start = start
+        self._start, self._failed = start, False
         self._began = self._step_began = lease.began
 
     def load(self) -> None:
@@ -66,11 +66,18 @@ class Invocation:
         options = self._start.options if self._start else self.snapshot[OPTIONS]
         with ExitStack() as stack:
             try:
-                opened = stack.enter_context(found.opened(self.thread_id, options))
+                opened = stack.enter_context(
+                    found.opened(self.thread_id, options, self.run_id, self._goes_on)
+                )
             except Exception as error:
                 return self._store_unfinished(UnfinishedStep(error=error, suspended=self.suspended))
             stack.enter_context(reading_for(opened.graph))
             return self._roll_back() if self._run.rolling_back else self._step(opened)
+
+    def _goes_on(self) -> bool:
+        """Whether the run's next step may use what this one opened. A retry should open it afresh."""
+        run = self.thread.head.run
+        return self.lease.released and not self._failed and (run.id, run.status) == (self.run_id, "running")
 
     def _step(self, prepared: PreparedGraph) -> None:
         start = self._start and not self._run.started and (self._start.input, self._start.options)
@@ -123,6 +130,8 @@ class Invocation:
         self.lease.journal = self.journal
 
     def _store_unfinished(self, unfinished: UnfinishedStep) -> None:
+        self._failed = unfinished.error is not None
+
         def edit(change: Change, slot: Slot) -> None:
             doubtful = bool(self.journal.doubts())
             transitions.step_unfinished(change, slot, unfinished, self.settings, doubtful=doubtful)
