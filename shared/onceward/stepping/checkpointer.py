@@ -57,14 +57,14 @@ class _Namespace:
 def writes_by_id(snapshot: Snapshot, batch: int | None = None) -> list[PendingWrite]:
     """The root graph's pending writes that are stored in LangGraph's own form."""
     names = [name for name in snapshot if name.startswith(WRITES) and batch in (None, _batch_of(name))]
-    return [write for name in names for write in _decoded(decode(snapshot[name], name="pending writes"))]
+    return [write for name in names for write in decode_writes(decode(snapshot[name], name="pending writes"))]
 
 
 def _batch_of(name: str) -> int | None:
     return int(number) if (number := name.removeprefix(WRITES)).isdigit() else None
 
 
-def _decoded(writes: Sequence[tuple[str, str, bytes]]) -> list[PendingWrite]:
+def decode_writes(writes: Sequence[tuple[str, str, bytes]]) -> list[PendingWrite]:
     return [(task, channel, decode(data, name=channel)) for task, channel, data in writes]
 
 
@@ -215,7 +215,7 @@ class StepCheckpointer(BaseCheckpointSaver[int]):
             }
             space.latest = checkpoint["id"]
             space.saved[checkpoint["id"]] = _Saved(checkpoint, metadata, parent)
-            space.writes[checkpoint["id"]] = _indexed(_decoded(writes))
+            space.writes[checkpoint["id"]] = _indexed(decode_writes(writes))
         return space
 
 
