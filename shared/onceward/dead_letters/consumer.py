@@ -85,9 +85,8 @@ def _type_of(attributes: Mapping[str, str]) -> str | None:
 
 def _event(data: bytes) -> RunEvent | None:
     try:
-        fields = json.loads(
-            data
-        )  # unlike msgspec, it takes the half of a surrogate pair that an error may hold
+        # Unlike msgspec, `json` takes the half of a surrogate pair that an error may hold.
+        fields = json.loads(data)
         if isinstance(fields, dict) and isinstance(fields.get("version"), int) and fields["version"] > 1:
             raise Unavailable("an event is from a newer Onceward: upgrade the dead-letter function")
         return msgspec.convert(fields, RunEvent)

@@ -14,9 +14,9 @@ from onceward.emulators.front import Front
 _NAME_SECONDS = 3600  # Google keeps a finished task's name for "up to" a day
 
 
-def seconds(span: Any) -> float:
+def seconds(duration: Any) -> float:
     """Of a protobuf Duration or Timestamp."""
-    return float(span.seconds + span.nanos / 1e9)
+    return float(duration.seconds + duration.nanos / 1e9)
 
 
 def backoff(config: Any, retries: int) -> float:

@@ -27,7 +27,7 @@ def as_tool(spec: HealingSpec, name: str | None, description: str | None) -> Bas
         call = HealingCall(
             spec, bridge, {key: value for key, value in arguments.items() if key not in spec.tunable}
         )
-        call.for_model = True
+        call.in_tool_call = True
         result = await call.run()
         value = spec.validator.adapter.dump_python(result.value, mode="json")
         return encode({"value": value, "source": result.source, "cached_at": result.cached_at}).decode()

@@ -1,4 +1,7 @@
-"""The board: where workers share advice that expires. Losing it loses no guarantee."""
+"""A board holds values that expire. On it workers share breakers, learned repairs and cached replies.
+
+It is only advice: losing it loses no guarantee. These two boards need no server of their own.
+"""
 
 import threading
 from collections.abc import Container, Sequence

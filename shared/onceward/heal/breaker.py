@@ -51,6 +51,8 @@ class Failed(NamedTuple):
 
 
 class Held(NamedTuple):
+    """The source is to be left alone for a time: it said so itself, or an operator forces it."""
+
     seconds: float
     forced: bool = False
 

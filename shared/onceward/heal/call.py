@@ -43,15 +43,18 @@ class HealingCall:
         self.clock = self.board.clock
         # Not the schema: once that is put right, a retry must still meet the effect and read its reply.
         whole = digest(self.asked)
-        self.question = whole or str(digest({name: digest(value) for name, value in self.asked.items()}))
-        self.memo = self.position.memo(spec.name, self.question) if self.position and not progress else None
+        self.arguments_digest = whole or str(
+            digest({name: digest(value) for name, value in self.asked.items()})
+        )
+        self.memo = (
+            self.position.memo(spec.name, self.arguments_digest) if self.position and not progress else None
+        )
         saved = self.memo.value if self.memo else None
         self.progress = msgspec.json.decode(saved, type=CallProgress) if saved else progress or CallProgress()
         self.health = Health(spec, self.board, self.asked, whole)
         self.planner = Planner(spec, self.asked, self.progress, self.health, can_wait=bool(self.position))
-        self.sender = ChoiceSender(spec, self.position, self.question)
-        self.for_model = bool(self.position and self.position.in_tool_call)
-        """Whether it is part of an agent's tool call."""
+        self.sender = ChoiceSender(spec, self.position, self.arguments_digest)
+        self.in_tool_call = bool(self.position and self.position.in_tool_call)
         self._token = ""
         self._inherited = bool(self.progress.failures)
 
@@ -179,7 +182,7 @@ class HealingCall:
         outage |= failure.problems[0].kind == "connection" or not self.asked.keys() - self.spec.tunable
         self._token = self._token or os.urandom(6).hex()
         subject = [self.asked[name] for name in self.spec.validator.match.values()]
-        token = self._token if outage else ((subject and digest(subject)) or self.question)[:12]
+        token = self._token if outage else ((subject and digest(subject)) or self.arguments_digest)[:12]
         self.health.tell(failure.choice.source, breaker.Failed(token))
 
     async def _count_if_left(self) -> None:
@@ -206,7 +209,7 @@ class HealingCall:
             writes = (
                 []
                 if answer.applied
-                else self.health.keep(verdict.document, answer.sent_at) + self._lesson(choice)
+                else self.health.keep(verdict.document, answer.sent_at) + self._what_was_learned(choice)
             )
             await self.bridge.blocking(
                 self.health.tell, choice.source, breaker.Succeeded(answer.sent_at), writes
@@ -224,7 +227,7 @@ class HealingCall:
         cached_at = None if answer.cached_at is None else datetime.fromtimestamp(answer.cached_at, UTC)
         return Result(verdict.value, choice.source, cached_at, repairs)
 
-    def _lesson(self, choice: Choice) -> list[Write]:
+    def _what_was_learned(self, choice: Choice) -> list[Write]:
         if choice.strategy != "parameters" or choice.by == "learned" or not self.progress.failures:
             return []
         first = self.progress.failures[0]
@@ -273,6 +276,6 @@ class HealingCall:
                 "effect_applied": applied,
             },
         )
-        if applied and self.for_model and self.position:  # told that it failed, a model would book again
+        if applied and self.in_tool_call and self.position:  # told that it failed, a model would book again
             self.position.block(error)
         raise error

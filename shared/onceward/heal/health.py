@@ -18,12 +18,14 @@ class Health:
     """Its methods block, apart from those that only look at what was read."""
 
     def __init__(
-        self, spec: HealingSpec, board: BoardClient, asked: dict[str, Any], question: str | None
+        self, spec: HealingSpec, board: BoardClient, asked: dict[str, Any], arguments_digest: str | None
     ) -> None:
         self.spec, self.board, self._asked = spec, board, asked
         self._learned_key = LEARNED + spec.primary.key
         self._cache_key = (
-            f"{CACHE}{digest([spec.identity, question])}" if question and spec.cache_seconds else None
+            f"{CACHE}{digest([spec.identity, arguments_digest])}"
+            if arguments_digest and spec.cache_seconds
+            else None
         )
         self._seen: dict[str, bytes] = {}
         self._cached: bytes | None = None

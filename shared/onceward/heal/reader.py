@@ -44,7 +44,7 @@ class ReplyReader:
         self.matched = {path[:-1] for path in asked}
         self.unions = unions
         self.outer: list[_Context] = []
-        """The records around the place being read that may give its unit or calendar."""
+        """The records around the value being read that may give its unit or calendar."""
         self.repairs: list[Repair] = []
         self.problems: list[Problem] = []
 
@@ -327,15 +327,15 @@ def _is_record(shape: Shape, record: dict[str, Any]) -> bool:
     """Whether it holds most of the required fields or, with none required, any field."""
     names = {fold(key) for key in record}
     required = [field for field in shape.fields if field.required]
-    held = sum(
+    present = sum(
         any(fold(key) in names for key in (*field.keys, *field.roots))
         or (bool(field.unit) and any(units.in_name(key)[0] == field.stem for key in record))
         for field in required
     )
-    if required and held * 2 <= len(required):
+    if required and present * 2 <= len(required):
         return False
     # An envelope's own "status": "ok" is no sign of the record.
-    return held > 1 or any(
+    return present > 1 or any(
         (fold(key) in shape.folded or units.in_name(key)[0] in shape.stems)
         and not envelopes.is_own_status(key, entry)
         for key, entry in record.items()

@@ -26,9 +26,11 @@ class ChoiceSender:
     makes that choice again whatever the breakers say by then.
     """
 
-    def __init__(self, spec: HealingSpec, position: "Position | None", question: str) -> None:
+    def __init__(self, spec: HealingSpec, position: "Position | None", arguments_digest: str) -> None:
         self.spec, self.position = spec, position
-        self.path = (*position.path, position.identify("healing", spec.name, question)) if position else ()
+        self.path = (
+            (*position.path, position.identify("healing", spec.name, arguments_digest)) if position else ()
+        )
 
     def committed(self) -> Choice | None:
         """The choice under which an effect happened, or may have."""

@@ -1,4 +1,4 @@
-"""Reduces a Pydantic schema to what the rules need to know about each place in a reply."""
+"""Reduces a Pydantic schema to what the rules need to know about each value in a reply."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field

@@ -71,8 +71,8 @@ def _members(value: Any) -> list[Any]:
         ):  # the rest of a client changes with use
             members += str(value.base_url), value.headers
         else:
-            held = value if isinstance(value, tuple | Mapping) else vars(value)
-            members += islice(held.values() if isinstance(held, Mapping) else held, _WIDEST)
+            inside = value if isinstance(value, tuple | Mapping) else vars(value)
+            members += islice(inside.values() if isinstance(inside, Mapping) else inside, _WIDEST)
     return members
 
 
@@ -110,9 +110,9 @@ class ToolSource:
         if bound:  # two partials of one function are two carriers
             self.name += f"-{(digest(bound) or 'partial')[:8]}"
         self.settings = [*_settings(plain), *_settings(tuple(bound))]
-        places = [without_credentials(text) for text in self.settings if "://" in text]
-        is_plain = places == [f"{_CODE}{module}:{self.name}"]
-        self.origin = module if is_plain else f"{module}-{str(digest([type(plain).__name__, places]))[:8]}"
+        addresses = [without_credentials(text) for text in self.settings if "://" in text]
+        is_plain = addresses == [f"{_CODE}{module}:{self.name}"]
+        self.origin = module if is_plain else f"{module}-{str(digest([type(plain).__name__, addresses]))[:8]}"
         """Tells it from others of its name, by the code and the URLs that it holds. Empty if it was named."""
 
     @property

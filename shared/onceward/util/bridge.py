@@ -1,6 +1,6 @@
 """Lets logic be written once, as a coroutine, and serve sync and async callers.
 
-The coroutine waits only through its `Flow`. Under `INLINE` nothing suspends, so `finish` runs it with
+The coroutine waits only through its `Bridge`. Under `INLINE` nothing suspends, so `finish` runs it with
 no event loop.
 """
 
@@ -57,4 +57,4 @@ def finish(coroutine: Coroutine[Any, Any, T]) -> T:
         result: T = stop.value
         return result
     coroutine.close()
-    raise RuntimeError("a coroutine that runs inline waited on something other than its Flow")
+    raise RuntimeError("a coroutine that runs inline waited on something other than its Bridge")

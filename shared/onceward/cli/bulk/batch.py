@@ -42,7 +42,7 @@ class InputFile:
     """Rows wait in a temporary database, so memory stays flat, and a pipe or a changing file is read once.
 
     A row's request id comes from its content and from how many equal rows came before it. It does not come
-    from the file's name or bytes, or the row's place: mending one row, sorting, or saving in another format
+    from the file's name or bytes, or the row's order: mending one row, sorting, or saving in another format
     must not start the others again.
     """
 

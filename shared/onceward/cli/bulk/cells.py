@@ -78,8 +78,8 @@ class Schema:
                 reduced = {name for name in fields if any(map(callable, fields[name].metadata))}
                 for problem in error.errors():
                     if not problem["loc"] or problem["loc"][0] not in reduced:
-                        place = ".".join(map(str, problem["loc"])) or "input"
-                        raise ValueError(f"{place}: {problem['msg']}") from None
+                        path = ".".join(map(str, problem["loc"])) or "input"
+                        raise ValueError(f"{path}: {problem['msg']}") from None
 
 
 def _choices(hint: Any) -> list[Any]:

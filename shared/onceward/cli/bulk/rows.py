@@ -45,10 +45,10 @@ class _Text:
         self.line = 1
 
     def _more(self) -> bool:
-        held = len(self._buffer) - self._at
-        if held > MAX_ROW_CHARACTERS:
+        buffered = len(self._buffer) - self._at
+        if buffered > MAX_ROW_CHARACTERS:
             raise BadRow(self.line, f"a row may hold {MAX_ROW_CHARACTERS:,} characters at most")
-        if chunk := self._stream.read(max(_CHUNK, held)):
+        if chunk := self._stream.read(max(_CHUNK, buffered)):
             self._buffer, self._at = self._buffer[self._at :] + chunk, 0
         return bool(chunk)
 

@@ -93,7 +93,7 @@ def _clock(found: re.Match[str]) -> time:
     zone = UTC if found["utc"] else None
     if found["sign"]:
         if found["sign"] == "-" and not (found["seconds"] or found["utc"]):
-            raise _refuse("this could be a time with an offset, or a span of time")
+            raise _refuse("this could be a time with an offset, or a period")
         offset = timedelta(hours=int(found["hours"]), minutes=int(found["minutes"]))
         if offset > timedelta(hours=14 if found["sign"] == "+" else 12):
             raise ValueError
