@@ -12,11 +12,12 @@ from onceward.archive.archiver import Archiver
 from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.topic import in_process
 from onceward.graphs.registry import Graphs
-from onceward.runs import commands, views, wakeups
+from onceward.runs import commands, upgrade, views, wakeups
 from onceward.runs.commands import Actor, RunCommand, Signature, Verdict
 from onceward.runs.queries import Queries
 from onceward.runs.submit import Submission, submit
 from onceward.runs.thread import Thread
+from onceward.runs.thread_api import Threads
 from onceward.runs.views import EffectView, Run, RunSummary
 from onceward.settings import Settings
 from onceward.storage.ports import Backend, Wake
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
 
     from onceward.archive.job import ArchiveCounts
     from onceward.dead_letters.operations import DeadLetters
-    from onceward.storage.services import Table
     from onceward.workers.polling import Poller
     from onceward.workers.worker import Worker
 
@@ -61,6 +61,8 @@ class App:
         self.backend = connect(self.settings, backend)
         if backend is None:
             self.backend = in_process(self.backend, self.prepare)
+        self.queries = Queries(self.backend, self.prepare)
+        self.threads = Threads(self.backend)
         self._archiver = Archiver(self.backend, lambda thread_id: self.dead_letters.erase(thread_id))
         self._lock = threading.RLock()
         self._worker: Worker | None = None
@@ -77,6 +79,7 @@ class App:
         metadata: Mapping[str, Any] | None = None,
         delay: timedelta | float | None = None,
         if_busy: Literal["queue", "reject"] = "queue",
+        group: str | None = None,
     ) -> Run:
         """Store a run for workers to pick up. The same `request_id` again is the same run."""
         self.worker.prepared(graph)  # refuses a graph that is unknown, or that cannot be made durable
@@ -90,6 +93,7 @@ class App:
             metadata=metadata,
             delay=delay,
             if_busy=if_busy,
+            group=group,
         )
         thread, number = self._archiver.adding_to(
             submission.thread_id, lambda: submit(self.backend, submission)
@@ -256,8 +260,10 @@ class App:
         """Erase a finished thread from every store. Its requests and business keys still cannot repeat."""
         self._archiver.delete(thread_id)
 
-    def migrate(self) -> None:
+    def migrate(self, threads: bool = False) -> upgrade.Upgraded | None:
+        """Create or upgrade the schema, and with `threads` all that an earlier release stored."""
         self.backend.store.migrate()
+        return upgrade.upgrade(self.backend) if threads else None
 
     def thread(self, thread_id: str) -> Thread:
         """The thread's stored form, freshly read."""
@@ -266,11 +272,6 @@ class App:
     def prepare(self, graph: str) -> object:
         """Import the graph, if it is known here, and with it the classes that its state may hold."""
         return self.graphs.classes(graph)
-
-    @cached_property
-    def queries(self) -> Queries:
-        """Further questions about runs, for consoles and the like."""
-        return Queries(self.backend, self.prepare)
 
     @cached_property
     def signing_key(self) -> bytes:
@@ -304,10 +305,6 @@ class App:
         from onceward.workers.polling import Poller
 
         return Poller(self.worker, lambda: self.sweep(self.settings.lease_seconds))
-
-    @cached_property
-    def _archive(self) -> "Table | None":
-        return self.backend.services.archive
 
     def _perform(
         self,

@@ -103,6 +103,32 @@ def test_list_filters_and_pages(listed, monkeypatch):
     assert records("list --json --graph other") == []
 
 
+def test_threads_are_searched_and_a_run_has_its_group(listed, monkeypatch):
+    monkeypatch.setattr("onceward.cli.paging._PAGE", 2)
+    for name in "abc":
+        App().threads.create(name, {"user": "ada" if name != "b" else "bo"})
+    assert start("x", more="--thread-id a --group acme")["group"] == "acme"
+    assert [it["thread_id"] for it in records("threads --json")] == list("acb")
+    [found] = records("""threads --json --status empty --metadata '{"user": "ada"}'""")
+    assert (found["thread_id"], found["metadata"]) == ("c", {"user": "ada"})
+    assert "has no run yet" in refusal("show c")
+    assert "Threads upgraded: 0" in onceward("migrate --threads").stderr
+
+
+def test_who_acted_and_why_is_recorded_and_shown(listed, monkeypatch):
+    monkeypatch.setenv("LOGNAME", "dana")
+    [question] = start("ask", more="--thread-id t")["interrupts"]
+    onceward(f"resume t --answer {question['id']}=1 --by lee --why checked")
+    onceward("""update t --values '{"text": "ask"}'""")
+    onceward("cancel t --why 'a duplicate'")
+    assert [(it["action"], it["by"], it["why"]) for it in records("show t --json")[0]["actions"]] == [
+        ("resumed", "lee", "checked"),
+        ("updated", "dana", ""),
+        ("cancelled", "dana", "a duplicate"),
+    ]
+    assert "a duplicate" in onceward("show t").stdout
+
+
 def test_a_bad_row_stops_the_file_before_anything_is_submitted(listed):
     assert "-, line 3: pid" in refusal("submit agent --file -", stdin="text,pid\na,1\nb,two\n")
     assert records("list --json") == []

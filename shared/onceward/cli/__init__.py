@@ -16,6 +16,7 @@ COMMANDS = {
     "work": ("work", "work", "Run the steps that are due."),
     "show": ("runs", "show", "Show a run, with its questions and effects."),
     "list": ("runs", "list_runs", "List runs, newest first."),
+    "threads": ("runs", "list_threads", "List threads, by status and metadata."),
     "resume": ("runs", "resume", "Answer a waiting run, or pass a breakpoint."),
     "retry": ("runs", "retry", "Continue a dead run from its last step."),
     "update": ("runs", "update", "Update the state of a thread that is not running."),

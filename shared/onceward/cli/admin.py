@@ -7,10 +7,17 @@ from onceward.cli.options import open_app
 
 
 @click.command()
-def migrate() -> None:
+@click.option("--threads", is_flag=True, help="Also upgrade every thread that an earlier release stored.")
+def migrate(threads: bool) -> None:
     """Create or upgrade the database's schema. Safe to repeat."""
-    open_app().migrate()
+    upgraded = open_app().migrate(threads)
     output.note("The schema is up to date.")
+    if upgraded:
+        output.note(f"Threads upgraded: {upgraded.threads:,}.")
+        if upgraded.left:
+            raise click.ClickException(
+                f"threads left: {upgraded.left:,}. An older worker is running them, or they cannot be read"
+            )
 
 
 @click.command()

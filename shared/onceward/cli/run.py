@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 _ONE_INPUT = ("thread_id", "request_id")
 _FILE_ONLY = ("thread_column", "request_column", "metadata_column", "skip_column", "batch", "encoding")
-_PASSED_ON = ("config", "context", "delay", "if_busy")
+_PASSED_ON = ("config", "context", "delay", "if_busy", "group")
 
 _OPTIONS = [
     click.argument("graph"),
@@ -44,6 +44,7 @@ _OPTIONS = [
         default="queue",
         help="What to do if the thread has an unfinished run. The default is to queue.",
     ),
+    click.option("--group", metavar="NAME", help="Whose work it is, such as a customer's or a batch's."),
     click.option("--thread-column", metavar="NAME", help="The column or key that holds the thread id."),
     click.option("--request-column", metavar="NAME", help="The column or key that holds the request id."),
     click.option(
@@ -133,6 +134,7 @@ def _start(
 
     from onceward.cli.bulk.batch import Columns, InputFile, submit_row
     from onceward.cli.bulk.cells import Schema
+    from onceward.graphs.factories import FactoryFailed
     from onceward.runs.submit import Submission
 
     output.divert_prints()
@@ -140,7 +142,11 @@ def _start(
     graph = options["graph"]
     if graph not in app.graphs and _is_path(graph):
         graph = app.graphs.add(graph)
-    schema = Schema(app.graphs[graph])
+    app.graphs.load(graph)
+    try:
+        schema = Schema(app.graphs[graph])
+    except FactoryFailed:  # it may need the run's own config, so the input is left for the graph to check
+        schema = Schema(None)
     shared = {name: options[name] for name in _PASSED_ON}
 
     if options["file"] is None:

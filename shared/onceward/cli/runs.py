@@ -1,4 +1,4 @@
-"""`show`, `list`, `resume`, `retry`, `update` and `cancel`."""
+"""`show`, `list`, `threads`, `resume`, `retry`, `update` and `cancel`."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -108,6 +108,24 @@ def list_runs(status: Any, graph: str | None, limit: int, as_json: bool) -> None
         ["thread_id", "graph", "status", "steps", "updated_at"],
         as_json=as_json,
         empty="No runs.",
+    )
+
+
+@click.command("threads")
+@click.option(
+    "--metadata", metavar="JSON", callback=json_object, help="Only those whose metadata contains this."
+)
+@click.option("--status", type=click.Choice(["empty", *_STATUSES]), multiple=True, help="May be repeated.")
+@paging.limit_option
+@output.json_option
+def list_threads(metadata: dict[str, Any] | None, status: tuple[str, ...], limit: int, as_json: bool) -> None:
+    """List threads, the latest to be updated first."""
+    search = open_app().threads.search
+    output.table(
+        paging.records(lambda most, after: search(metadata, status or None, limit=most, after=after), limit),
+        ["thread_id", "graph", "status", "updated_at", "metadata"],
+        as_json=as_json,
+        empty="No threads.",
     )
 
 

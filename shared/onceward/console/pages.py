@@ -102,7 +102,7 @@ def linked_run(thread_id: str) -> ResponseReturnValue:
 def find() -> ResponseReturnValue:
     typed, letters = request.args.get("id", ""), app().dead_letters
     pages: list[tuple[Callable[[str], object], str, str]] = [
-        (app().queries.detail, ".run", "thread"),
+        (app().threads.get, ".run", "thread"),
         (letters.incident, ".incident", "incident_id"),
         (letters.show, ".letter", "letter_id"),
     ]

@@ -8,9 +8,10 @@ from onceward import telemetry
 from onceward.alerts import messages, routing
 from onceward.alerts.incident import MOST, Incident
 from onceward.dead_letters import incidents, records, sinks, views
+from onceward.dead_letters.attributes import DIGEST, TICK, TYPE
 from onceward.dead_letters.host import Host
 from onceward.dead_letters.records import Letter
-from onceward.dead_letters.topic import DIGEST, TICK, TYPE, LocalTopic
+from onceward.dead_letters.topic import LocalTopic
 from onceward.dead_letters.views import DeadLetter, DeadLetterDetail, IncidentView
 from onceward.effects.model import read_effects
 from onceward.errors import NotFound, Refused

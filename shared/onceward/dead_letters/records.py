@@ -19,6 +19,7 @@ from onceward.storage.layout import (
     MEMBER,
     OPEN_LETTERS,
     PASSING_LETTERS,
+    THREAD_LETTERS,
     incident_lane,
     letter_part,
     rank,
@@ -33,7 +34,7 @@ _ID = re.compile(r"[\w-]{1,80}", re.ASCII)
 
 
 def thread_lane(thread_id: str) -> str:
-    return f"letters/thread/{digest(thread_id)}"
+    return THREAD_LETTERS + digest(thread_id)
 
 
 def belongs(part: str, thread_id: str) -> Put:

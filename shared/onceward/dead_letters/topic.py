@@ -10,9 +10,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from onceward.backends.connect import connect, settings_of
-from onceward.dead_letters.attributes import DIGEST as DIGEST
-from onceward.dead_letters.attributes import TICK as TICK
-from onceward.dead_letters.attributes import TYPE as TYPE
+from onceward.dead_letters.attributes import DIGEST, TICK, TYPE
 from onceward.errors import OncewardError
 from onceward.storage.ports import Backend, Unavailable
 

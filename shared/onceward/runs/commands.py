@@ -18,7 +18,7 @@ from onceward.effects.model import EffectRecord, read_effects, writes
 from onceward.effects.position import in_doubt
 from onceward.errors import NotFound, Refused
 from onceward.runs import outbox, status, wakeups
-from onceward.runs.model import QUEUED, Failure, RunRecord, Slot
+from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, parse_failure
 from onceward.runs.thread import Archived, Change, Thread
 from onceward.state.codec import encode, fingerprint, to_json
 from onceward.stepping.contract import Cursor
@@ -101,7 +101,7 @@ def require_settled(change: Change, run: RunRecord, verb: str) -> None:
 
 
 def _failures(run: RunRecord) -> list[tuple[Slot, Failure]]:
-    return [(slot, json.loads(slot.failure)) for slot in run.slots if slot.failure]
+    return [(slot, parse_failure(slot.failure)) for slot in run.slots if slot.failure]
 
 
 def shown_answers(answers: Mapping[str, Any] | None) -> dict[str, str]:

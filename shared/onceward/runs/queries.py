@@ -9,7 +9,7 @@ from onceward.effects.model import read_effects
 from onceward.errors import NotFound, Refused
 from onceward.runs import views
 from onceward.runs.details import RunDetail
-from onceward.runs.model import QUEUED, STATUSES, Head, Request, RunRecord
+from onceward.runs.model import QUEUED, STATUSES, STORED_STATUSES, Head, Request, RunRecord
 from onceward.runs.paging import entry_at
 from onceward.runs.thread import Archived, Thread, checked_id
 from onceward.runs.views import EffectView, Prepare, Run, RunSummary
@@ -100,7 +100,7 @@ class Queries:
 
         A run that is done counts as "healed" if it needed a repair, or "retried" if an attempt failed.
         """
-        lanes = run_lanes([*STATUSES, QUEUED])
+        lanes = run_lanes(STORED_STATUSES)
         latest = [
             it for it in self._store.scan(lanes, limit=limit, descending=True) if it.rank >= rank(since)
         ]

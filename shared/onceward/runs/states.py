@@ -12,16 +12,20 @@ from onceward.stepping.prepared_graph import PreparedGraph, PreparedGraphs
 
 
 def state(thread: Thread, graphs: PreparedGraphs, checkpoint_id: str | None) -> StateSnapshot:
-    prepared = _to_read(thread, graphs)
+    if not thread.head.has_run and checkpoint_id is None:  # as LangGraph answers for a thread with no state
+        return StateSnapshot({}, (), {"configurable": {"thread_id": thread.id}}, None, None, None, (), ())
+    snapshot = history.snapshot_at(thread, checkpoint_id)
     questions = () if checkpoint_id else thread.head.run.questions
-    return state_snapshot(prepared, thread.id, history.snapshot_at(thread, checkpoint_id), questions)
+    return state_snapshot(_to_read(thread, graphs), thread.id, snapshot, questions)
 
 
 def past(thread: Thread, graphs: PreparedGraphs, limit: int | None, before: object) -> list[StateSnapshot]:
     if limit is not None and (type(limit) is not int or limit < 0):
         raise Refused("limit must be a whole number, at least 0")
-    prepared = _to_read(thread, graphs)
     snapshots = history.checkpoints(thread, limit=limit, before=_checkpoint_id(before))
+    if not thread.head.has_run:
+        return []
+    prepared = _to_read(thread, graphs)
     return [state_snapshot(prepared, thread.id, snapshot) for snapshot in snapshots]
 
 

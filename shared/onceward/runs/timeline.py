@@ -6,6 +6,7 @@ from datetime import datetime
 
 from onceward.errors import NotFound
 from onceward.runs import history
+from onceward.runs.checkpoint_index import frames_of
 from onceward.runs.model import RunRecord
 from onceward.runs.thread import Thread
 from onceward.runs.views import LazyGraph, StoredValue, values_in
@@ -48,8 +49,24 @@ def page(thread: Thread, run: RunRecord, until: int | None, graph: LazyGraph) ->
     found = StepPage(frame=latest if until is None else min(max(until, 1), latest))
     if not found.frame:
         return found
-    frames = history.frame_page(thread, found.frame, _FRAMES_A_PAGE)
+    last = _fill(found, thread, run, found.frame, graph)
+    found.state, header = values_in(last, graph), header_of(last)
+    if header and found.frame < latest:
+        found.stop = datetime.fromisoformat(header.ts)
+    # A subgraph stores its progress in frames of one checkpoint, which can fill any number of pages. The
+    # index gives the frame at which that checkpoint began, as the one after its parent's last.
+    if header and header.source == "loop" and header.parent and found.earlier and not found.steps:
+        parent = frames_of(thread.backend.store, thread.part, header.parent)
+        if parent and parent.last < found.earlier:
+            _fill(found, thread, run, parent.last + 1, graph)
+    return found
+
+
+def _fill(found: StepPage, thread: Thread, run: RunRecord, last: int, graph: LazyGraph) -> Snapshot:
+    """Give the page the steps among the frames that end at `last`. Returns the state there."""
+    frames = history.frame_page(thread, last, _FRAMES_A_PAGE)
     before = frames.before.snapshot
+    found.earlier = found.start = None
     if (header := header_of(before)) and header.run == run.number:
         found.earlier, found.start = frames.before.last, datetime.fromisoformat(header.ts)
     for log in frames.logs():
@@ -57,10 +74,7 @@ def page(thread: Thread, run: RunRecord, until: int | None, graph: LazyGraph) ->
         if header and header.run == run.number and before.get(HEADER) != log.snapshot[HEADER]:
             found.steps.append(_step(log.last, header, before, log.snapshot, graph))
         before = log.snapshot
-    found.state = values_in(before, graph)
-    if header and found.frame < latest:
-        found.stop = datetime.fromisoformat(header.ts)
-    return found
+    return before
 
 
 def step(thread: Thread, frame: int, graph: LazyGraph) -> StepView:

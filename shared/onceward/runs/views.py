@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from onceward.effects.model import EffectRecord
 from onceward.effects.results import restore
 from onceward.errors import NotFound, OncewardError
-from onceward.runs.model import QUEUED, Failure, RunRecord, Status, number_in
+from onceward.runs.model import QUEUED, Failure, RunRecord, Status, number_in, parse_failure
 from onceward.runs.paging import token_of
 from onceward.runs.thread import Thread
 from onceward.state.codec import decode, reading_for
@@ -101,6 +101,7 @@ class RunSummary:
     next: tuple[str, ...]
     steps: int
     metadata: dict[str, Any]
+    group: str | None
     created_at: datetime
     updated_at: datetime
     behind: str | None
@@ -184,11 +185,9 @@ class EffectView:
 
 
 def failure_of(run: RunRecord) -> Failure | None:
-    given_up = next((slot.failure for slot in run.slots if slot.failure), None)
-    text = given_up or (
-        run.failures[-1] if run.failures and (run.dead_letter_open or not run.finished) else None
-    )
-    return cast(Failure, json.loads(text)) if text else None
+    latest = run.failures[-1] if run.failures and (run.dead_letter_open or not run.finished) else None
+    text = run.failure or latest
+    return parse_failure(text) if text else None
 
 
 def facts(thread: Thread, run: RunRecord) -> dict[str, Any]:
@@ -205,6 +204,7 @@ def facts(thread: Thread, run: RunRecord) -> dict[str, Any]:
         "next": tuple(run.cursor.next),
         "steps": run.steps,
         "metadata": json.loads(run.metadata),
+        "group": run.group,
         "created_at": datetime.fromtimestamp(run.created_at, UTC),
         "updated_at": datetime.fromtimestamp(run.updated_at, UTC),
         "behind": head.run.id if queued else None,
@@ -240,10 +240,8 @@ def view(thread: Thread, run: RunRecord, prepare: Prepare) -> Run:
 
 def find(thread: Thread, run_id: str | None) -> RunRecord:
     """The run with this id, or else the one whose turn it is."""
-    if not run_id:
-        return thread.head.run
-    run = thread.run(number_in(run_id))
-    if run is None or run.id != run_id:
+    run = thread.run(number_in(run_id) if run_id else thread.head.run.number)
+    if run is None or (run_id and run.id != run_id):
         raise NotFound(f"thread {thread.id!r} has no run {run_id!r}")
     return run
 
