@@ -148,6 +148,18 @@ def test_a_large_state_makes_shorter_pages_and_is_whole_in_the_download(monkeypa
     assert len(state["blob"]) > 133_000 and state["left"] == 0
 
 
+def test_a_subgraphs_progress_does_not_hide_the_steps_before_it(monkeypatch):
+    inner = chain(*[lambda state: {"value": 2}] * 120, lambda state: interrupt("Go?"))
+    app = onceward.App({"g": chain(lambda state: {"value": 1}, inner)})
+    app.submit("g", {}, thread_id="t", config={"recursion_limit": 999})
+    work(app)
+    assert app.get("t").frame > 100
+    visitor, rows = Visitor(app), counting(app, monkeypatch)
+    page = visitor.get("/run", thread="t")
+    assert "n0 step 1" in page.text and page.link("prev") is None
+    assert sum(row.key.startswith("f/") for row in rows) <= 70
+
+
 def test_a_run_is_shown_without_its_graph_or_its_archived_state():
     app = looping(40)
     thread = app.thread("t")

@@ -17,8 +17,10 @@ from onceward.errors import OncewardError, Refused
 from onceward.runs.views import values_in
 from onceward.state.codec import decode, encode
 from onceward.state.frames import Snapshot
+from onceward.state.progress import TaskRecord, record_name
 from onceward.state.snapshot import VALUE, WRITES
 from onceward.stepping.checkpointer import decode_writes
+from onceward.stepping.progress import StepProgress
 
 _WHOLE_STATE = "__root__"  # LangGraph's one channel for a state that has no keys
 _WITH_A_REDUCER = (BinaryOperatorAggregate, DeltaChannel, TranscriptChannel)
@@ -29,15 +31,7 @@ def without_refused(snapshot: Snapshot, channels: Mapping[str, object], values: 
 
     Call it inside `reading_for` the graph.
     """
-    refused: dict[str, OncewardError] = {}
-    for name, data in snapshot.items():
-        try:
-            if name.startswith(VALUE):
-                decode(data, name=name.removeprefix(VALUE))
-            elif name.startswith(WRITES):
-                decode_writes(decode(data, name="a task's writes"))
-        except OncewardError as error:
-            refused[name] = error
+    refused = _refused(snapshot)
     # The rest of what is refused is work that the update routes afresh: a pending `Send`, or the writes of a
     # finished task. That task runs again, and meets its effects in the journal.
     keys, given = [key for key in values_in(snapshot) if VALUE + key in refused], _by_key(values)
@@ -56,6 +50,24 @@ def without_refused(snapshot: Snapshot, channels: Mapping[str, object], values: 
     # An empty channel of this kind would take the `Overwrite` itself for its first value.
     aggregates = [key for key in keys if isinstance(channels.get(key), BinaryOperatorAggregate)]
     return kept | {VALUE + key: encode(None, name=key) for key in aggregates}
+
+
+def _refused(snapshot: Snapshot) -> dict[str, OncewardError]:
+    """Of what LangGraph's update reads, the entries that cannot be decoded, each with the reason."""
+    progress = StepProgress(snapshot)
+    tasks = {record_name(it.path): it for it in progress.records.values() if isinstance(it, TaskRecord)}
+    refused = {}
+    for name, data in snapshot.items():
+        try:
+            if name.startswith(VALUE):
+                decode(data, name=name.removeprefix(VALUE))
+            elif name.startswith(WRITES):
+                decode_writes(decode(data, name="a task's writes"))
+            elif name in tasks:
+                progress.writes(tasks[name])
+        except OncewardError as error:
+            refused[name] = error
+    return refused
 
 
 def _overwrites(value: Any) -> bool:

@@ -15,7 +15,7 @@ def state(thread: Thread, graphs: PreparedGraphs, checkpoint_id: str | None) -> 
     if not thread.head.has_run and checkpoint_id is None:  # as LangGraph answers for a thread with no state
         return StateSnapshot({}, (), {"configurable": {"thread_id": thread.id}}, None, None, None, (), ())
     snapshot = history.snapshot_at(thread, checkpoint_id)
-    questions = () if checkpoint_id else thread.head.run.questions
+    questions = None if checkpoint_id else thread.head.run.questions
     return state_snapshot(_to_read(thread, graphs), thread.id, snapshot, questions)
 
 
