@@ -15,6 +15,7 @@ from onceward.archive import chunks, export, job
 from onceward.errors import NotFound, Refused
 from onceward.runs.thread import Archived
 from onceward.settings import Settings
+from onceward.storage.layout import CHECKPOINTS
 from onceward.storage.ports import Backend, KeyRange, Put, Row, Unavailable
 from onceward.storage.transactions import rows_in
 from tests.archive.shop import DAY, charges
@@ -351,3 +352,20 @@ def test_bad_requests_are_refused(shop):
     on_spanner = Settings(spanner_database="projects/p/instances/i/databases/d")
     with pytest.raises(Refused, match="ONCEWARD_BIGQUERY_DATASET"):
         App({}, settings=on_spanner, backend=Backend(shop.store)).archive()
+
+
+def test_the_checkpoint_index_leaves_and_returns_with_its_frames(shop):
+    def indexed():
+        return [row for row in shop.rows("c") if row.key.startswith(CHECKPOINTS)]
+
+    for _ in range(6):
+        shop.order("c")
+    shop.age()
+    shop.order("c", ask=True)
+    app, before = shop.app(), indexed()
+    past = app.get_state_history("c")
+    assert app.archive().compacted == 1
+    assert len(indexed()) == len(app.get_state_history("c")) - 1 < len(before) / 2
+    app.restore("c")
+    assert indexed() == before
+    assert [app.get_state("c", it.config["configurable"]["checkpoint_id"]) for it in past[1:]] == past[1:]

@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from onceward import OncewardError
+from onceward.runs import wakeups
+from onceward.runs.upgrade import upgrade
 from onceward.storage.ports import Insert, Row
 from tests.formats.graphs_1 import SETTINGS, graphs
 from tests.support.graphs import Tally
@@ -22,10 +24,14 @@ HERE = Path(__file__).parent
 SEEN = json.loads((HERE / "version_1_seen.json").read_text())
 
 
+def frozen_rows():
+    rows = [json.loads(line) for line in (HERE / "version_1_threads.jsonl").read_text().splitlines()]
+    return [Row(part, key, base64.b64decode(value), *rest) for part, key, value, *rest in rows]
+
+
 def load(store, home):
     """Put the frozen data where this release looks for it."""
-    rows = [json.loads(line) for line in (HERE / "version_1_threads.jsonl").read_text().splitlines()]
-    store.commit([Insert(Row(part, key, base64.b64decode(value), *rest)) for part, key, value, *rest in rows])
+    store.commit([Insert(row) for row in frozen_rows()])
     home.mkdir(parents=True, exist_ok=True)
     with closing(sqlite3.connect(home / "archive.db")) as archive:
         archive.executescript((HERE / "version_1_archive.sql").read_text())
@@ -45,10 +51,14 @@ class Upgraded(World):
         return self.app().get(thread)
 
 
-@pytest.fixture
-def world(store):
+@pytest.fixture(params=["as stored", "upgraded"])
+def world(request, store, monkeypatch):
     world = Upgraded(store)
     load(store, world.app().settings.home)
+    if request.param == "upgraded":
+        assert upgrade(world.app().backend).threads
+    else:
+        monkeypatch.setattr(wakeups, "upgrade", lambda backend, seconds: None)
     return world
 
 
