@@ -22,6 +22,8 @@ from tests.support.world import World
 
 HERE = Path(__file__).parent
 SEEN = json.loads((HERE / "version_1_seen.json").read_text())
+# Release 0.1.0 showed a checkpoint in the history with its own tasks' writes applied. LangGraph does not.
+SEEN["fan-out"]["shown"]["history"][0][1:] = [["each"] * 6, {"log": []}]
 
 
 def frozen_rows():

@@ -6,15 +6,17 @@ from onceward.backends.sqlite.store import SqliteStore
 from onceward.runs import history, threads
 from onceward.runs.checkpoint_index import id_of
 from onceward.runs.head_writes import OlderWorkerBusy
+from onceward.runs.model import Head
 from onceward.runs.submit import Submission, submit
 from onceward.runs.upgrade import upgrade
 from onceward.storage import transactions
+from onceward.storage.envelope import pack, unpack
 from onceward.storage.layout import CHECKPOINTS, HEAD, UPGRADING_LANE, thread_part
 from onceward.storage.ports import Delete, Insert, KeyRange, Swap, Wake, new_version
 from tests.formats.test_threads_of_version_1 import SEEN, THREADS, Upgraded, frozen_rows, load, shown
 from tests.support.world import Killed
 
-LEASED = {"crashed-sending", "crashed-in-subgraph", "crashed-in-entrypoint", "fan-out"}
+LEASED = {"crashed-sending", "crashed-in-subgraph", "crashed-in-entrypoint"}
 STORED = sorted(set(SEEN) - {"archived"})
 # All that release 0.1.0 scans for work, or lists across graphs.
 OLD_LANES = ["due", "deadline", "idle"] + [
@@ -36,6 +38,14 @@ def rows_of(world, thread, prefix=""):
 
 def format_of(world, thread):
     return {1: 1, 2: 1, 3: 2, 4: 2}[rows_of(world, thread, HEAD)[0].value[0]]
+
+
+def set_lease(world, thread, lease):
+    """As a worker of release 0.1.0 takes or ends one, on the first slot."""
+    (row,) = rows_of(world, thread, HEAD)
+    head = unpack(row.value, Head)
+    head.run.slots[0].lease, head.run.slots[0].due = lease, world.clock.time + 3
+    world.store.store.commit([Swap(row._replace(value=pack(head), version=new_version()), row.version)])
 
 
 def left_over(world):
@@ -138,6 +148,7 @@ def test_a_thread_stays_in_format_1_while_an_old_worker_holds_a_lease(store):
 
 def test_no_other_batch_is_claimed_while_an_old_worker_runs_one(store):
     world = world_of(store)
+    set_lease(world, "fan-out", 7)
     with pytest.raises(OlderWorkerBusy):
         world.app().invoke(Wake("fan-out"))
     while world.app().step():
@@ -147,16 +158,15 @@ def test_no_other_batch_is_claimed_while_an_old_worker_runs_one(store):
 
 def test_an_old_workers_claim_that_gets_in_first_stops_the_upgrade(store):
     world, name = world_of(store), "crashed-sending"
-    (leased,), (free,) = rows_of(world, name, HEAD), rows_of(world, "not-started", HEAD)
     store.commit([Delete(KeyRange.under(thread_part(other))) for other in SEEN if other != name])
-    store.commit([Swap(leased._replace(value=free.value, version=(was := new_version())), leased.version)])
+    set_lease(world, name, 0)
 
     def claim_first(commit):
-        store.commit([Swap(leased, was)])
+        set_lease(world, name, 7)
         commit()
 
     world.store.at_commit(1, claim_first)
-    assert (upgrade(world.backend), rows_of(world, name, HEAD)) == ((0, 1), [leased])
+    assert (upgrade(world.backend), format_of(world, name)) == ((0, 1), 1)
 
 
 def test_what_an_old_worker_writes_after_the_upgrade_is_picked_up_by_the_sweep(store):
