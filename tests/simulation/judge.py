@@ -1,6 +1,8 @@
 """What must hold once the faults have stopped and every run has ended."""
 
 from onceward.runs import views
+from tests.simulation.plans import leaves, units_in
+from tests.simulation.progress import is_unit
 
 
 def judge(world, app):
@@ -46,9 +48,14 @@ def _given_up(thread, run):
 
 def _judge_state(world, run):
     """The state holds each action's outcome once, in order, and the outcome is the receiver's."""
-    actions = [action for step in world.plans[run.request_id] for branch in step for action in branch]
-    log = run.values["log"]
-    earlier, own = log[: -len(actions)], log[-len(actions) :]
+    actions = leaves(world.plans[run.request_id])
+    units = [entry for entry in run.values["log"] if is_unit(entry)]
+    world.progress.stored(units)
+    world.require(len(dict(units)) == len(units), "duplicate", f"{run.request_id} logged {units}")
+    missing = set(units_in(world.plans[run.request_id])) - {name[1:] for name, _ in units}
+    world.require(not missing, "lost", f"{run.request_id} has no result of {missing}")
+    log = [entry for entry in run.values["log"] if not is_unit(entry)]
+    earlier, own = log[: len(log) - len(actions)], log[len(log) - len(actions) :]
     names = [action[1] for action in actions]
     world.require([name for name, _ in own] == names, "lost", f"{run.request_id} logged {log}")
     again = [name for name, _ in earlier if name.startswith(f"{run.request_id}.")]

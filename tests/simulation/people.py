@@ -20,7 +20,13 @@ def meddle(world, app, thread_id):
 def answer(app, thread_id):
     with suppress(Refused):
         if questions := app.get(thread_id).interrupts:
-            app.resume(thread_id, {question.id: f"yes to {question.value}" for question in questions})
+            app.resume(thread_id, {question.id: _answer_to(question.value) for question in questions})
+
+
+def _answer_to(question):
+    if isinstance(question, str):
+        return f"yes to {question}"
+    return {"decisions": [{"type": "approve"}] * len(question["action_requests"])}
 
 
 def settle(world, app, event, stormy):

@@ -19,7 +19,7 @@ class Receiver:
         self._answers = {}
         self._receipts = count(1)
 
-    def call(self, process, operation, key=None, undoes=None):
+    async def call(self, process, operation, key=None, undoes=None):
         world, rng = self.world, self.world.rng
         self.under_way[operation] += 1
         try:
@@ -38,7 +38,7 @@ class Receiver:
         finally:
             self.under_way[operation] -= 1
         if world.fault("slow reply"):
-            world.clock.pause(rng.uniform(0, 8))
+            await process.wait(rng.uniform(0, 8))
         process.boundary("after send", weight=5)
         if world.fault("timeout after applying"):
             raise TimeoutError

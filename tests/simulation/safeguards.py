@@ -4,16 +4,20 @@ from msgspec.structs import replace
 
 from onceward.effects.call import EffectCall
 from onceward.effects.journal import Journal
+from onceward.stepping.running_subgraph import RunningSubgraph
 from onceward.workers.lease import Lease
+from tests.simulation.process import Process, Timer
 
-_fenced = Lease._apply
+_fenced = Lease._slot
 
 
-def _unfenced(lease, change, edit, mutations):
+def _unfenced(lease, change):
     slots = change.run.slots
-    if slots and not any(slot.lease == lease.token for slot in slots):
+    # It is asked again after the edit, to see whether the lease was kept. That answer must be true.
+    if slots and not _fenced(lease, change) and getattr(lease, "asked_of", None) is not change:
         slots[0].lease = lease.token
-    return _fenced(lease, change, edit, mutations)
+    lease.asked_of = change
+    return _fenced(lease, change)
 
 
 def _intend_in_memory(journal, record, claim):
@@ -29,7 +33,9 @@ def _let_the_node_see(call, record, error):
 
 
 REMOVALS = {
-    "fence": (Lease, "_apply", _unfenced),
+    "fence": (Lease, "_slot", _unfenced),
     "intent": (Journal, "intend", _intend_in_memory),
     "block": (EffectCall, "_doubt", _let_the_node_see),
+    "inner-progress": (RunningSubgraph, "load", lambda subgraph: None),
+    "timer": (Process, "later", lambda process, seconds, function: Timer(process, None)),
 }

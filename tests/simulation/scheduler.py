@@ -7,10 +7,12 @@ if it must wait for others does another thread take over the driving.
 import heapq
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextvars import Context
+from contextvars import Context, ContextVar
 from itertools import count
 
 _threads = ThreadPoolExecutor(1000, "simulation")
+acting = ContextVar("acting")
+"""The actor on whose behalf this code runs. Unlike `Scheduler.current`, it is set in its timers too."""
 
 
 class Actor:
@@ -18,6 +20,14 @@ class Actor:
         self.process, self.number = process, number
         self.frozen = False
         self.turn = threading.Semaphore(0)
+        self.held_up = False
+        """It waits inside the runtime, perhaps with a lock, so its timers must wait too."""
+        self.overdue = []
+        self.lease = None
+        self.claimed_at = self.committing_at = 0
+        """Indexes into the world's trace."""
+        self.finished = []
+        """The units of work that it has finished under this lease."""
 
 
 class Scheduler:
@@ -60,7 +70,9 @@ class Scheduler:
         self.current = actor = Actor(process, next(self._ties))
         self.actors.append(actor)
         try:
-            Context().run(work)
+            context = Context()
+            context.run(acting.set, actor)
+            context.run(work)
         finally:
             self.actors.remove(actor)
             self.current = None

@@ -3,6 +3,7 @@ from collections import Counter
 
 import pytest
 
+from tests.simulation.plans import SHAPES
 from tests.simulation.safeguards import REMOVALS
 from tests.simulation.world import CHANCES, Violation, World
 
@@ -20,24 +21,29 @@ def test_faulty_runs_repeat_nothing_lose_nothing_and_end():
         "runs cancelled",
         "runs rolled back",
         "settled by a person: key",
+        "runs async",
+        *(f"runs with {shape}" for shape in SHAPES),
+        "units seen stored by later work",
+        "units seen stored after 100 ms",
     ]
     assert [name for name in (*CHANCES, *reached) if not counts[name]] == []
 
 
 def test_a_seed_replays_exactly():
-    for seed in range(25):
+    for seed in range(60):
         first, second = World(seed), World(seed)
         assert (first.play(), first.trace) == (second.play(), second.trace)
 
 
 @pytest.mark.parametrize("safeguard", REMOVALS)
-def test_without_a_safeguard_a_receiver_sees_a_duplicate(monkeypatch, safeguard):
+def test_without_a_safeguard_something_is_done_twice(monkeypatch, safeguard):
+    noticed_as = "repeated" if safeguard in ("inner-progress", "timer") else "duplicate"
     monkeypatch.setattr(*REMOVALS[safeguard])
     for seed in range(500):
         try:
             World(seed).play()
         except Violation as violation:
-            if violation.kind == "duplicate":
+            if violation.kind == noticed_as:
                 assert f"--seed {seed}" in str(violation)
                 return
     pytest.fail("the simulator did not notice")

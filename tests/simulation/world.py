@@ -6,17 +6,22 @@ from contextlib import suppress
 from functools import cache
 
 from onceward.errors import Refused
+from onceward.runs import wakeups
 from onceward.runs.due import all_lanes
 from onceward.settings import Settings
 from onceward.storage.layout import OUTBOX
 from onceward.storage.ports import Unavailable
 from onceward.testing.parts import Killed, MemoryStore
 from tests.simulation import people
+from tests.simulation.actions import KINDS
+from tests.simulation.in_order import in_order
 from tests.simulation.judge import judge
+from tests.simulation.plans import SHAPES, actions_in, draw_plan, leaves
 from tests.simulation.process import MOST_SKEW, Process
+from tests.simulation.progress import Progress
 from tests.simulation.receiver import Receiver
 from tests.simulation.scheduler import Scheduler
-from tests.simulation.workload import GRAPHS, KINDS, draw_plan
+from tests.simulation.workload import GRAPHS
 
 # Each fault's chance at each place where it can strike. A world scales each by its own factor.
 CHANCES = {
@@ -34,6 +39,7 @@ CHANCES = {
     "applied after the timeout": 0.05,
     "timeout after applying": 0.07,
     "slow reply": 0.1,
+    "slow work": 0.2,
     "meddling": 0.006,
 }
 _MOST_TICKS, _MOST_BOUNDARIES = 5000, 50_000
@@ -48,13 +54,13 @@ class Violation(AssertionError):
 
 
 @cache
-def _settings(burst_seconds, fan_out_batch):
-    return Settings.model_construct(burst_seconds=burst_seconds, fan_out_batch=fan_out_batch)
+def _settings(burst_seconds, fan_out_batch, step_seconds):
+    return Settings.model_construct(
+        burst_seconds=burst_seconds, fan_out_batch=fan_out_batch, step_seconds=step_seconds
+    )
 
 
 class World:
-    graphs = GRAPHS
-
     def __init__(self, seed):
         self.seed = seed
         self.rng = rng = random.Random(seed)
@@ -62,20 +68,29 @@ class World:
         self.counts, self.trace, self.ended = Counter(), [], set()
         self.stormy, self.embedded = True, rng.random() < 0.2
         self.skew = rng.choice([0, 0, 0.5, 3, MOST_SKEW])
-        self.settings = _settings(rng.choice([0, 30]), rng.choice([1, 1, 100]))
+        self.settings = _settings(rng.choice([0, 30]), rng.choice([1, 1, 100]), rng.choice([40, 540]))
+        self.is_async = rng.random() < 0.3
+        self.graphs, self.progress = GRAPHS[self.is_async], Progress(self)
         self._chances = {fault: chance * rng.choice([0, 1, 1, 3]) for fault, chance in CHANCES.items()}
         self._chances["crash"] = self._chances["crash"] or CHANCES["crash"] / 3
         self._violation, self._renewing, self._heard = None, False, set()
         self.plans, self.threads = {}, {}
         shared_kind = rng.choice(list(KINDS))
         for name in "abc"[: rng.choice([2, 3, 3])]:
-            self.plans[name] = draw_plan(rng, name, shared_kind)
+            self.plans[name] = draw_plan(rng, name, shared_kind, is_async=self.is_async)
             self.threads.setdefault(rng.choice("WXYZ"), []).append(name)
-        self._storm_length = rng.randrange(40, 160) * len(self.plans)
+        shapes = [{action[0] for action in actions_in(plan)} & {*SHAPES} for plan in self.plans.values()]
+        self.counts.update(f"runs with {shape}" for each in shapes for shape in each)
+        self.counts.update({"runs nested": sum(map(bool, shapes)), "runs async": self.is_async * len(shapes)})
+        self._storm_length = rng.randrange(40, 160) * (len(shapes) + sum(map(bool, shapes)))
         self.processes = [Process(self) for _ in range(3)]
 
     def play(self):
         """Returns what happened, counted, or raises `Violation`."""
+        with in_order(lambda: self.clock.now, self.clock.pause):
+            return self._play()
+
+    def _play(self):
         for thread_id, names in self.threads.items():
             for name in names:
                 for _ in range(1 + self.fault("duplicated message")):
@@ -128,8 +143,9 @@ class World:
 
     def drifts(self, operation):
         """Whether its arguments may differ on a replay."""
-        steps = [step for plan in self.plans.values() for step in plan]
-        return any(action[1:] == (operation, "drifting") for s in steps for branch in s for action in branch)
+        return any(
+            leaf[1:] == (operation, "drifting") for plan in self.plans.values() for leaf in leaves(plan)
+        )
 
     def enqueue(self, wake, at):
         for _ in range(1 + self.fault("duplicated message") - self.fault("lost message")):
@@ -167,10 +183,8 @@ class World:
                         lease.renew()
 
     def _starter(self, thread_id, name):
-        # Tasks that share an invocation take turns, or the operating system would decide their order.
-        config = {"max_concurrency": 1} if self.settings.fan_out_batch > 1 else None
         verb = self.rng.choice(["start", "submit"])
-        given = {"thread_id": thread_id, "request_id": name, "config": config}
+        given = {"thread_id": thread_id, "request_id": name}
         return lambda app: getattr(app, verb)("plan", {"plan": self.plans[name]}, **given)
 
     def _job(self, delay, work, *, once=False):
@@ -216,7 +230,7 @@ class World:
         if self.embedded and due and wait <= 0:
             self._job(0, _work, once=True)
         if wait < -_GRACE:
-            self._job(0, lambda app: app.sweep(_GRACE), once=True)
+            self._job(0, lambda app: wakeups.sweep(app.backend, _GRACE), once=True)
         if due or unsent or self.clock.busy:
             pause = wait if self.embedded else wait + _GRACE + MOST_SKEW
             self.clock.after(min(max(pause, 2 if self.embedded else 10), 60), self._sweep)

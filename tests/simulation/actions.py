@@ -1,0 +1,131 @@
+"""The single things that a plan can do: call an effect, ask a person, or sleep."""
+
+import inspect
+from contextlib import suppress
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.outputs import ChatGeneration, ChatResult
+from langgraph.types import interrupt
+
+import onceward
+from onceward.util.bridge import finish
+from tests.simulation.receiver import KEY_LIFETIME, SETTLE_AFTER
+from tests.simulation.scheduler import acting
+
+
+def here():
+    return acting.get().process
+
+
+def in_style(function, is_async):
+    """The workload is written once, as coroutines. In a sync world they never suspend."""
+    if is_async:
+        return function
+
+    def call(*args, **kwargs):
+        return finish(function(*args, **kwargs))
+
+    call.__name__, call.__doc__ = function.__name__, function.__doc__
+    call.__signature__, call.__annotations__ = inspect.signature(function), function.__annotations__
+    return call
+
+
+async def invoke(runnable, input):
+    return await runnable.ainvoke(input) if here().world.is_async else runnable.invoke(input)
+
+
+async def send(operation, key=None, undoes=None):
+    return await here().world.receiver.call(here(), operation, key, undoes)
+
+
+async def _keyed(operation, note):
+    return await send(operation, onceward.idempotency_key())
+
+
+async def _plain(operation, note):
+    return await send(operation)
+
+
+def _find(operation, note):
+    return here().world.receiver.find(here(), operation)
+
+
+async def _undo_keyed(operation, note, result):
+    return await send(operation, onceward.idempotency_key(), result)
+
+
+async def _undo_plain(operation, note, result):
+    return await send(operation, None, result)
+
+
+_KEY = {"idempotent": True, "key_lifetime": KEY_LIFETIME}
+_LOOKUP = {"lookup": _find, "settle_after": SETTLE_AFTER}
+KINDS = {"key": _KEY, "lookup": _LOOKUP, "neither": {}, "both": _LOOKUP | _KEY}
+
+
+def _effects(is_async):
+    def declare(name, function, **spec):
+        name = f"{name} ({'async' if is_async else 'sync'})"
+        return onceward.effect(name=name, not_applied=ConnectionRefusedError, **spec)(
+            in_style(function, is_async)
+        )
+
+    keyed = _keyed, declare("undo_keyed", _undo_keyed, **_KEY)
+    plain = _plain, declare("undo_plain", _undo_plain)
+    return {
+        kind + suffix: declare(f"simulated.{kind}{suffix}", function, key=key, undo=undo, **spec)
+        for kind, spec in KINDS.items()
+        for function, undo in [keyed if "idempotent" in spec else plain]
+        for suffix, key in (("", None), (" business", lambda operation, note: operation))
+    }
+
+
+_EFFECTS = {is_async: _effects(is_async) for is_async in (False, True)}
+
+
+class Model(BaseChatModel):
+    """Answers with what `reply(messages)` gives."""
+
+    reply: object
+
+    @property
+    def _llm_type(self):
+        return "simulated"
+
+    def bind_tools(self, *args, **kwargs):
+        return self
+
+    def _generate(self, messages, stop=None, run_manager=None, **kwargs):
+        return finish(self._agenerate(messages))
+
+    async def _agenerate(self, messages, stop=None, run_manager=None, **kwargs):
+        return ChatResult(generations=[ChatGeneration(message=await self.reply(messages))])
+
+
+async def _advise(messages):
+    return AIMessage(str(here().world.rng.random()))
+
+
+_adviser = Model(reply=_advise)
+
+
+async def perform(kind, operation, manner):
+    if kind == "ask":
+        return interrupt(operation)
+    if kind == "sleep":
+        return onceward.sleep(30)
+    world = here().world
+    note = world.rng.random() < 0.5 if manner == "drifting" and world.stormy else False
+    if manner == "advised":  # the reply differs every time, so a replay must be given the recorded one
+        note = (await invoke(_adviser, operation)).content
+    for _ in range(2):  # as a model does: told of a timeout, it calls again
+        try:
+            with suppress(TimeoutError):
+                outcome = _EFFECTS[world.is_async][kind](operation, note)
+                return await outcome if world.is_async else outcome
+        except onceward.NotApplied:
+            if manner != "caught":
+                raise
+            return "not applied"
+    raise TimeoutError
