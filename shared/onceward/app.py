@@ -144,7 +144,9 @@ class App:
     ) -> Run:
         """Answer interrupts by id, or with no answers go past a breakpoint."""
         command = partial(commands.resume, answers=answers)
-        return self._perform(thread_id, run_id, who, command, frame, **commands.shown_answers(answers))
+        return self._perform(
+            thread_id, run_id, who, command, frame, **commands.shown_answers(answers, who.get("by"))
+        )
 
     def retry(self, thread_id: str, run_id: str | None = None, **who: Unpack[Signature]) -> Run:
         """Give a dead run a new set of attempts. Its effects keep their keys and results."""

@@ -70,6 +70,14 @@ def test_each_command_is_recorded_once_with_who_and_why(started):
     ]
 
 
+@pytest.mark.parametrize(("by", "recorded"), [("lee", '"493817"'), (None, None)])
+def test_an_answer_is_recorded_only_with_a_name(started, by, recorded):
+    app, _ = started(ask)
+    app.resume("t", {app.get("t").interrupts[0].id: "493817"}, by=by)
+    [note] = app.queries.detail("t").notes()
+    assert note["signed"].get("answer") == recorded
+
+
 def test_cancelling_a_queued_run_is_recorded_with_that_run(started):
     app, (first, second) = started(ask, runs=2)
     app.cancel("t", second, why="a duplicate")

@@ -104,11 +104,14 @@ def _failures(run: RunRecord) -> list[tuple[Slot, Failure]]:
     return [(slot, parse_failure(slot.failure)) for slot in run.slots if slot.failure]
 
 
-def shown_answers(answers: Mapping[str, Any] | None) -> dict[str, str]:
-    """What `sign` records of these answers, since the run keeps them only until its step commits."""
+def shown_answers(answers: Mapping[str, Any] | None, by: str | None) -> dict[str, str]:
+    """What `sign` records of these answers, since the run keeps them only until its step commits.
+
+    Only a named person's are recorded. A program's may be a token or a code that no page should show.
+    """
     if not isinstance(answers or {}, Mapping):
         raise Refused("answers must map interrupt ids to values")
-    if not answers:
+    if not answers or not by:
         return {}
     shown = to_json(next(iter(answers.values())) if len(answers) == 1 else answers)
     return {"answer": harmless(json.dumps(shown, ensure_ascii=False), 200)}
