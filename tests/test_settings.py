@@ -1,6 +1,8 @@
 """The settings tree, and the adapters that are built from it."""
 
 import os
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -134,3 +136,15 @@ def test_a_queue_does_not_make_a_back_end_googles(tmp_path):
     assert (backend.store, backend.queue) == (given.store, given.queue)
     assert kinds(backend) == {"archive": "FileTable"} and not backend.services.remote_store
     assert connect(given=backend) is backend
+
+
+def test_connecting_imports_no_client_that_a_first_step_may_not_need():
+    script = """
+import sys
+from onceward.backends.connect import connect
+connect()
+print([name for name in ("redis", "google.cloud.storage", "google.cloud.bigquery") if name in sys.modules])
+"""
+    named = {"REDIS_URL": "redis://127.0.0.1:1", "CACHE_BUCKET": "b", "BIGQUERY_DATASET": "p.d"}
+    env = os.environ | {f"ONCEWARD_{name}": value for name, value in named.items()}
+    assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True) == "[]\n"

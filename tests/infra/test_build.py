@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from onceward.cloud_run import scaffold
+from onceward.cloud_run import scaffold, upgrades
 from tests.infra.tools import ROOT, call
 from tests.support.services import missing
 
@@ -161,4 +161,4 @@ def test_gcloud_knows_every_command_flag_and_field(submit, set_up, applied, tmp_
     serve = ["-m", "functions_framework", "--source=functions/step/main.py", "--target=step"]
     assert {"command": "gcloud.run.services.update", "args": serve} in parsed
     assert answer["steps"] == [step["id"] for step in BUILD["steps"]] and answer["unknown"] == []
-    assert set(answer["uploaded"]) == {*written, "langgraph.json", "uv.lock", ".gitignore"}
+    assert set(answer["uploaded"]) == {*written, upgrades.RECORD, "langgraph.json", "uv.lock", ".gitignore"}

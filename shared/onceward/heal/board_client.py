@@ -105,7 +105,7 @@ class BoardClient:
     def _recheck(self) -> None:
         try:
             self.direct.write([Write("ping/", b"1", 1)])  # a full or read-only server still answers reads
-        except Unavailable:
+        except (Unavailable, OncewardError):
             return
         self._away, self._recheck_at = False, 0
         logger.info("Redis is back")
