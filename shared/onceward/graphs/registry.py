@@ -32,6 +32,8 @@ class Graphs(Mapping[str, "Graph"]):
         """All of langgraph.json."""
         self.folder = Path.cwd()
         """What the paths in langgraph.json are relative to."""
+        self.checkpointer: str | None = None
+        """The `path.py:variable` of the checkpointer that langgraph.json names."""
         self.context: Any = None
         """This process's live objects, laid under each run's context."""
         self._sources: dict[str, Source] = {}
@@ -49,6 +51,7 @@ class Graphs(Mapping[str, "Graph"]):
         project = Project(Path(path or CONFIG).resolve())
         project.apply()
         graphs.config, graphs.folder, graphs._unreported = project.raw, project.folder, project.notes
+        graphs.checkpointer = (project.raw.get("checkpointer") or {}).get("path")
         graphs._register(project.sources)
         return graphs
 

@@ -3,13 +3,14 @@
 import atexit
 import uuid
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from copy import copy
 from functools import cached_property, lru_cache
 from typing import Any, Literal
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.cache.base import BaseCache
+from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.pregel import Pregel
 from langgraph.runtime import RunControl, Runtime, ServerInfo
 from langgraph.store.base import BaseStore
@@ -41,6 +42,7 @@ _NOT_MIRRORED = ("__", "checkpoint_", "langgraph_")
 class PreparedGraph:
     holds_resources = False
     """A context manager is open for the run, so the run had better stay in this process."""
+    from_factory = False
     _runs_nodes = True
 
     def __init__(self, name: str, graph: Graph | None, graphs: Graphs, stores: GraphStores) -> None:
@@ -65,6 +67,16 @@ class PreparedGraph:
     @cached_property
     def cache(self) -> BaseCache[Any] | None:
         return self._stores.cache_for(self.name, self.graph)
+
+    @property
+    def may_have_checkpointer(self) -> bool:
+        """Whether a thread could exist in a checkpointer from before Onceward."""
+        return bool(self.graphs.checkpointer) or isinstance(self.graph.checkpointer, BaseCheckpointSaver)
+
+    @contextmanager
+    def reading(self, thread_id: str, options: bytes | None) -> Iterator["PreparedGraph"]:
+        """The graph, with whatever its factory opened kept open, as its checkpointer may need."""
+        yield self
 
     @contextmanager
     def opened(
@@ -140,6 +152,16 @@ class _PreparedFactory(PreparedGraph):
         self._factory = factory
         self._latest: PreparedGraph | None = None
         self._inspected = lru_cache(32)(self._inspect)
+        self._had_checkpointer: bool | None = None
+
+    @property
+    def may_have_checkpointer(self) -> bool:
+        return self._had_checkpointer is not False
+
+    @contextmanager
+    def reading(self, thread_id: str, options: bytes | None) -> Iterator[PreparedGraph]:
+        with self._open_to(thread_id, options, "threads.read") as prepared:
+            yield prepared
 
     @contextmanager
     def opened(
@@ -166,9 +188,14 @@ class _PreparedFactory(PreparedGraph):
         return self._inspected(thread_id, snapshot.get(OPTIONS), access).inspected(thread_id, snapshot)
 
     def _inspect(self, thread_id: str, options: bytes | None, access: Access) -> PreparedGraph:
+        with self._open_to(thread_id, options, access) as prepared:
+            return prepared  # no node will run, so nothing needs what the factory opened
+
+    @contextmanager
+    def _open_to(self, thread_id: str, options: bytes | None, access: Access) -> Iterator[PreparedGraph]:
         made, prepared = self._open(thread_id, options, "", access)
-        made.close()  # no node will run, so nothing needs what it opened
-        return prepared
+        with closing(made):
+            yield prepared
 
     def _open(
         self, thread_id: str, options: bytes | None, run_id: str, access: str
@@ -188,7 +215,8 @@ class _PreparedFactory(PreparedGraph):
                 made.close()
                 raise
             prepared.is_async |= made.awaited  # its clients belong to the event loop
-            prepared.holds_resources = made.managed
+            prepared.holds_resources, prepared.from_factory = made.managed, True
+            self._had_checkpointer = self._had_checkpointer or prepared.may_have_checkpointer
             self._latest = None if made.managed else prepared
         return made, prepared
 
