@@ -121,6 +121,10 @@ class Graphs(Mapping[str, "Graph"]):
             raise OncewardError(f"cannot load graph {name!r}: {loader.explain(error)}") from error
         return self._by_source[key]
 
+    def stored_names(self) -> set[str]:
+        """Every name under which a run of these graphs may be stored."""
+        return {*self._built, *self._sources, *self._labels}
+
     def missing(self, name: str) -> NotFound:
         known = f"known: {', '.join(self)}" if self else "none is known here"
         return NotFound(f"no graph {name!r} ({known}): list it in {CONFIG}, or name it as path.py:variable")
