@@ -158,7 +158,7 @@ class Import:
         return _copy(thread, old, self._config, self._context)
 
 
-def catch_up(prepared: "PreparedGraph", thread: Thread) -> Callable[[Change], None] | None:
+def catch_up(prepared: "PreparedGraph", thread: Thread) -> Callable[[Change, Slot], None] | None:
     """For a thread with no state, the edit that gives it its old one, if `submit` could not look for that.
 
     A factory may fail, or leave its checkpointer out, unless it is called for a run.
@@ -183,7 +183,7 @@ def catch_up(prepared: "PreparedGraph", thread: Thread) -> Callable[[Change], No
             cause="unfinished run in the old checkpointer",
         )
 
-    def edit(change: Change) -> None:
+    def edit(change: Change, slot: Slot) -> None:
         for changes in (*frames, ending.changes) if change.head.frames[1] == 0 else ():
             change.append(changes)
 

@@ -65,11 +65,9 @@ class AdoptedPause(Struct):
                 journal.remember(memo, claim)
             return question if journal.memos[memo] == claim else None
 
-    def namespace_number(self, position: Position, task: str, count: Callable[[], int]) -> int | None:
+    def namespace_number(self, position: Position, task: str, count: Callable[[], int]) -> int:
         """The number that the subgraph which starts here had before. `count` is LangGraph's own counter."""
-        calls = self.subgraphs.get(task)
-        if calls is None:
-            return None
+        calls = self.subgraphs[task]
         call = get_config()["metadata"].get("lc_tool_call_id") or ""
         numbers, nth = calls.get(call, []), position.nth("adopted namespace")
         if call and nth < len(numbers):
