@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onceward.runs.views import Run as Run
     from onceward.saver.spanner import SpannerSaver as SpannerSaver
     from onceward.state.codec import reading_for as reading_for
+    from onceward.state.codec import storable as storable
     from onceward.stepping.waits import interrupt as interrupt
     from onceward.stepping.waits import sleep as sleep
 
@@ -33,6 +34,7 @@ _HOMES = {
     "interrupt": "stepping.waits",
     "reading_for": "state.codec",
     "sleep": "stepping.waits",
+    "storable": "state.codec",
 }
 __all__ = sorted(_HOMES)
 

@@ -166,6 +166,7 @@ def carried(value):
     return result
 
 
+# Their fingerprints are pinned in codec_version_1.json, so add new values only at the end.
 VALUES = [
     *({("sku", 2), ("other", 1)}, frozenset({frozenset({1})}), (), deque([1], maxlen=3), reordered()),
     *(
@@ -185,7 +186,11 @@ VALUES = [
         timezone(timedelta(hours=2), "EET"),
         clock.gmtime(0),
     ),
-    *(datetime(2026, 11, 1, 1, 30, fold=1, tzinfo=ZoneInfo("America/New_York")), datetime.min, uuid.uuid4()),
+    *(
+        datetime(2026, 11, 1, 1, 30, fold=1, tzinfo=ZoneInfo("America/New_York")),
+        datetime.min,
+        uuid.UUID(int=7),
+    ),
     *(pathlib.Path("a/\udcff"), pathlib.PureWindowsPath("C:/a"), re.compile(b"a+", re.I), re.compile("\\w")),
     *(
         ipaddress.ip_address("fe80::1%eth0"),
@@ -198,11 +203,13 @@ VALUES = [
     *(namedtuple("Loose", "a b")(1, 2), Frozen("a"), Line(2), Line[int](2), Checked("1")),
     *(Order(amount=1, surprise={1}), Order.model_construct(), tags(), Special()),
     *(Box[int](item=1), Box(item=Box[list[Frozen] | None](item=None)), Box[Literal["a"]](item="a")),
-    messages.AIMessage("\ud800", tool_calls=[{"name": "f", "args": {"n": 2**80}, "id": "1"}], odd=(1,)),
-    messages.ToolMessage(
-        [{"type": "text", "text": "a"}], tool_call_id="1", artifact=Frozen("a"), status="error"
+    messages.AIMessage(
+        "\ud800", tool_calls=[{"name": "f", "args": {"n": 2**80}, "id": "1"}], odd=(1,), id="1"
     ),
-    *(messages.AIMessageChunk("a"), messages.RemoveMessage("1"), messages.AIMessage("a").text),
+    messages.ToolMessage(
+        [{"type": "text", "text": "a"}], tool_call_id="1", artifact=Frozen("a"), status="error", id="2"
+    ),
+    *(messages.AIMessageChunk("a", id="3"), messages.RemoveMessage("1"), messages.AIMessage("a").text),
     *(
         Document("a", metadata={"at": date.min}),
         Send("n", (1,), timeout=5),

@@ -2,6 +2,8 @@
 
 from onceward.state.codec.classes import reading_for
 from onceward.state.codec.display import to_json
-from onceward.state.codec.wire import MAX_DEPTH, decode, encode, fingerprint
+from onceward.state.codec.kinds import storable
+from onceward.state.codec.packing import MAX_DEPTH
+from onceward.state.codec.wire import decode, encode, fingerprint
 
-__all__ = ["MAX_DEPTH", "decode", "encode", "fingerprint", "reading_for", "to_json"]
+__all__ = ["MAX_DEPTH", "decode", "encode", "fingerprint", "reading_for", "storable", "to_json"]

@@ -1,7 +1,7 @@
 """Names classes, and finds them again among those that the reading process has loaded.
 
-Stored bytes never choose what is imported. A missing module is loaded only if it is under `_TRUSTED`,
-or if the graph's own code has an import statement for it.
+Stored bytes never choose what is imported. A missing module is loaded only if it is Onceward's own or
+under `_TRUSTED`, or if the graph's own code has an import statement for it.
 """
 
 import importlib
@@ -15,6 +15,7 @@ from functools import cached_property, lru_cache
 from pathlib import PurePath
 from typing import Any, NamedTuple
 
+from onceward.state.codec import own_classes
 from onceward.state.codec.forms import Refusal, per_class
 from onceward.state.codec.reach import is_library, reach_of
 
@@ -30,13 +31,12 @@ _TRUSTED = (
     "langgraph.errors.",
     "langgraph.store.base.",
     "langgraph.types.",
-    "onceward.errors.",
     "pydantic.networks.",
     "pydantic.types.",
 )
 
 _libraries: dict[str, type] = {}  # one class for a name, whatever the graph
-_last_used: dict[str, type] = {}
+last_used: dict[str, type] = {}  # for a name that several classes have, the one last stored
 
 
 class _Name(NamedTuple):
@@ -68,7 +68,7 @@ def _spell(cls: type) -> str:
 
 def name_of(cls: type) -> str:
     name = _spell(cls)
-    _last_used[name] = cls
+    last_used[name] = cls
     return name
 
 
@@ -157,6 +157,8 @@ def _parse(spelling: str) -> tuple[_Name, bool]:
 
 
 def _find(spelling: str, name: _Name, reader: _Reader | None) -> type:
+    if name.module.startswith("onceward.") and (cls := own_classes.find(name.module, name.qualname)):
+        return cls
     exported = _exported(name)
     # A file that was loaded twice has two classes of each name, and only the later one is exported.
     if exported and not name.shape and not (reader and _has_namesake(exported)):
@@ -165,7 +167,7 @@ def _find(spelling: str, name: _Name, reader: _Reader | None) -> type:
         return cls
     if exported and name.shape in ("", _shape(exported)):
         return exported
-    if cls := _last_used.get(spelling):
+    if cls := last_used.get(spelling):
         return cls
     trusted = (name.module + ".").startswith(_TRUSTED) and "__" not in name.module
     if not exported:
@@ -175,7 +177,7 @@ def _find(spelling: str, name: _Name, reader: _Reader | None) -> type:
             if cls := _exported(name):
                 return cls
     for cls in _matching(_descendants(object), name):
-        _last_used[spelling] = cls
+        last_used[spelling] = cls
         return cls
     raise Refusal(
         f"the class {name.module}.{name.qualname} is not loaded in this process; "

@@ -14,7 +14,8 @@ from typing import Any
 
 from pydantic import BaseModel, RootModel
 
-from onceward.state.codec import failures, objects, values
+from onceward.state.codec import failures, generics, kinds, objects, taught, values
+from onceward.state.codec.fields import fields_of
 from onceward.state.codec.forms import title
 
 _MAX_DEPTH = 100
@@ -44,6 +45,10 @@ def _show(value: Any, around: set[int]) -> Any:
 
 def _readable(value: Any, around: set[int]) -> Any:
     cls = type(value)
+    if cls in taught.CLASSES:
+        return _show(taught.dumped(value), around)
+    if (library := kinds.library_module(cls)) and library.form_of(cls):
+        return _show(library.readable(value), around)
     if isinstance(value, enum.Enum):
         return _show(value.value, around)
     if isinstance(value, str | UserString):
@@ -79,7 +84,7 @@ def _readable(value: Any, around: set[int]) -> Any:
         return [_show(item, around) for item in value]
     if isinstance(value, type):
         return title(value)
-    if cls in values.NAMES or cls is failures.Unkept or objects.form_of(cls):
+    if cls in values.NAMES or cls is failures.Unkept or objects.form_of(cls) or generics.form_of(cls):
         return str(value)
     return f"<{title(cls)}>"  # a client's repr may hold its key
 
@@ -103,10 +108,8 @@ def _fields(value: Any) -> Mapping[Any, Any] | None:
         if not cls.__module__.startswith("langchain_core."):
             return fields
         return {k: v for k, v in fields.items() if k == "content" or not any(_same(v, e) for e in _EMPTY)}
-    if dataclasses.is_dataclass(cls):
-        return {f.name: getattr(value, f.name) for f in dataclasses.fields(cls) if hasattr(value, f.name)}
-    if isinstance(value, tuple) and hasattr(cls, "_fields"):
-        return dict(zip(cls._fields, value, strict=True))
+    if dataclasses.is_dataclass(cls) or (objects.holder_of(cls) and fields_of(cls)):
+        return {name: getattr(value, name) for name in fields_of(cls) if hasattr(value, name)}
     if cls is SimpleNamespace or (cls.__module__.startswith("langgraph.") and objects.form_of(cls)):
         return objects.attributes(value)
     return None

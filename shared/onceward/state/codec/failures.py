@@ -5,7 +5,7 @@ from typing import Any, NoReturn
 
 from onceward.errors import Unstorable
 from onceward.state.codec import classes, objects
-from onceward.state.codec.forms import Refusal, title
+from onceward.state.codec.forms import Refusal, title, wrong_kind
 
 _NATIVE_FIELDS: dict[type, tuple[str, ...]] = {
     OSError: ("filename", "filename2"),
@@ -51,7 +51,7 @@ def message_of(error: BaseException) -> str:
         return ""
 
 
-def split(error: BaseException, storable: Callable[[Any], bool]) -> Sequence[Any]:
+def split(error: BaseException, storable: Callable[[Any], bool] = lambda _: True) -> Sequence[Any]:
     def kept(value: Any) -> Any:
         return value if storable(value) else Unkept(title(type(value)))
 
@@ -79,10 +79,10 @@ def build(name: str, message: str, args: list[Any], own: dict[str, Any], native:
 
 def _build(cls: type, args: list[Any], own: dict[str, Any], native: dict[str, Any]) -> BaseException:
     if not issubclass(cls, BaseException) or hasattr(cls, "__del__"):
-        raise objects.wrong_kind(cls, "an exception")
+        raise wrong_kind(cls, "an exception")
     base = _native(cls)
     if base.__module__ != "builtins":
-        raise objects.wrong_kind(cls, "an exception")
+        raise wrong_kind(cls, "an exception")
     error: BaseException = base.__new__(cls, *args)
     base.__init__(error, *args)
     error.args = tuple(args)

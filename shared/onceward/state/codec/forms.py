@@ -8,6 +8,7 @@ T = TypeVar("T")
 
 # MessagePack extension tags. They are stored, so never renumber them.
 MODEL, TUPLE, SET, FROZENSET, PAIRS, TEXT, INTEGER, VALUE, OBJECT, MEMBER, ERROR, TYPE, UNKEPT = range(1, 14)
+REPEAT, NUMPY, PANDAS, TAUGHT, ZONE = range(14, 19)
 
 
 class Form(NamedTuple):
@@ -15,6 +16,8 @@ class Form(NamedTuple):
 
     tag: int
     split: Callable[[Any], Sequence[Any]]
+    identity: Callable[[Any], Sequence[Any]] | None = None
+    """The parts to take a fingerprint of, where `split` also gives some that equal values differ in."""
 
 
 class Refusal(Exception):
@@ -28,3 +31,14 @@ def per_class(function: Callable[[Any], T]) -> Callable[[Any], T]:
 
 def title(cls: type) -> str:
     return cls.__qualname__ if cls.__module__ == "builtins" else f"{cls.__module__}.{cls.__qualname__}"
+
+
+def cannot_carry(cls: type) -> Refusal:
+    return Refusal(
+        f"it holds a {title(cls)}, a type that cannot be carried between processes; "
+        "if it is plain data, declare it with onceward.storable"
+    )
+
+
+def wrong_kind(cls: type, kind: str) -> Refusal:
+    return Refusal(f"{title(cls)} is not {kind} that can be stored")

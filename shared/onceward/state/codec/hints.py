@@ -1,0 +1,120 @@
+"""Reads type annotations: to tell whether one has changed, and whether a value could have come from it."""
+
+import enum
+import sys
+import types
+import typing
+from collections import deque
+from datetime import date, time, timedelta
+from decimal import Decimal
+from typing import Annotated, Any, ForwardRef, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+from typing_extensions import is_typeddict
+
+_UNIONS = (typing.Union, types.UnionType)
+_CONSTANTS = (str, bytes, int, float, Decimal, date, time, timedelta, enum.Enum)
+_CHECKS = {"_PydanticGeneralMetadata", "Strict", "Discriminator", "Tag"}
+_WIDER: dict[type, tuple[type, ...]] = {float: (int, float), complex: (int, float, complex)}
+
+
+def declared(cls: type, name: str) -> tuple[type, Any]:
+    """The class that annotates the field, and the annotation as it was written."""
+    for base in cls.__mro__:
+        if name in (annotations := getattr(base, "__annotations__", {})):
+            return base, annotations[name]
+    return cls, Any
+
+
+def resolve(cls: type, name: str, hint: Any) -> Any:
+    """The field's hint with its forward references evaluated. They come from the code, not from storage."""
+    scope = getattr(sys.modules.get(declared(cls, name)[0].__module__), "__dict__", {})
+    holder = types.SimpleNamespace(__annotations__={name: hint})
+    return typing.get_type_hints(holder, scope, {cls.__name__: cls}, include_extras=True)[name]
+
+
+def describe(hint: Any, around: tuple[int, ...] = ()) -> str:
+    """The same text in every process, so it has no addresses, and no modules: a script's name varies."""
+    if id(hint) in around:
+        return "..."
+
+    def each(parts: Any) -> list[str]:
+        return [describe(part, (*around, id(hint))) for part in parts]
+
+    origin = get_origin(hint)
+    if origin in _UNIONS or origin is Literal:
+        return "|".join(sorted(each(get_args(hint))))
+    if origin is not None:
+        return ",".join(each([origin, *get_args(hint)])) + ";"
+    if isinstance(hint, ForwardRef):
+        return repr(hint.__forward_arg__)
+    if isinstance(hint, _CONSTANTS):
+        return repr(hint)
+    if isinstance(hint, list | tuple):
+        return ",".join(each(hint))
+    if isinstance(hint, FieldInfo):
+        return ",".join(each(hint.metadata))
+    if is_typeddict(hint):
+        return ",".join(sorted(each(hint.__annotations__.items())))
+    if type(hint).__name__ == "TypeAliasType":
+        return each([hint.__value__])[0]
+    if isinstance(name := getattr(hint, "__name__", None), str):
+        return name
+    # What is left is metadata, such as a bound or a validator.
+    settings = ("gt", "ge", "lt", "le", "multiple_of", "min_length", "max_length", "pattern", "func")
+    return ",".join([type(hint).__name__, *each(getattr(hint, name, None) for name in settings)])
+
+
+def _only_checks(metadata: Any) -> bool:
+    if isinstance(metadata, FieldInfo):
+        return all(map(_only_checks, metadata.metadata))
+    cls = type(metadata)
+    return cls is str or cls.__module__ == "annotated_types" or cls.__name__ in _CHECKS
+
+
+def converts(hint: Any) -> bool:
+    """Whether a validator is attached somewhere in it, such as `AfterValidator` or `Json`."""
+    parts = get_args(hint)
+    if get_origin(hint) is Annotated:
+        return not all(map(_only_checks, parts[1:])) or converts(parts[0])
+    return any(map(converts, parts))
+
+
+def fits(value: Any, hint: Any) -> bool:
+    """False only if validating by this hint cannot have given the value. No validator is run."""
+    origin, parts = get_origin(hint), get_args(hint)
+    if origin is Annotated:
+        return not all(map(_only_checks, parts[1:])) or fits(value, parts[0])
+    if origin in _UNIONS:
+        return any(fits(value, part) for part in parts)
+    if origin is Literal:
+        return isinstance(value, (*_CONSTANTS, types.NoneType)) and any(
+            value in (part, getattr(part, "value", part)) for part in parts
+        )
+    if is_typeddict(hint):
+        keys = hint.__annotations__
+        return (
+            isinstance(value, dict)
+            and all(key in value or isinstance(keys[key], ForwardRef) for key in hint.__required_keys__)
+            and all(fits(item, keys.get(key, Any)) for key, item in value.items())
+        )
+    cls = origin or hint
+    if cls is Any or not isinstance(cls, type) or getattr(cls, "_is_protocol", False):
+        return True
+    if generic := getattr(cls, "__pydantic_generic_metadata__", None):
+        cls = generic["origin"] or cls
+    elif hasattr(cls, "__get_pydantic_core_schema__"):  # such as EmailStr, which gives a plain str
+        return True
+    if issubclass(cls, enum.Enum) and isinstance(value, _CONSTANTS) and not isinstance(value, cls):
+        return any(value == member.value for member in cls)  # as `use_enum_values` leaves it
+    return isinstance(value, _WIDER.get(cls, cls)) and _items_fit(value, cls, parts)
+
+
+def _items_fit(value: Any, cls: type, parts: tuple[Any, ...]) -> bool:
+    if isinstance(value, dict) and len(parts) == 2:
+        return all(fits(key, parts[0]) and fits(item, parts[1]) for key, item in value.items())
+    if cls is tuple and parts and parts[-1] is not ...:
+        return len(value) == len(parts) and all(map(fits, value, parts))
+    if parts and type(value) in (list, tuple, set, frozenset, deque):
+        return all(fits(item, parts[0]) for item in value)
+    return True
