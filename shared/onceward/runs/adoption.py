@@ -47,6 +47,9 @@ class Adoption:
         if _is_open(thread):
             self._first_use(thread, None, None)
 
+    def before_use(self, thread_id: str) -> None:
+        self.before_read(self._load(thread_id))
+
     def before_submit(self, submission: Submission) -> None:
         if submission.thread_id and self._prepared()(submission.graph).may_have_checkpointer:
             thread = self._load(submission.thread_id)
