@@ -99,7 +99,7 @@ def test_a_validator_can_carry_a_value_over(stored, kind):
     @model_validator(mode="before")
     @classmethod
     def from_cents(cls, data):
-        return {{"euros": Decimal(data["cents"]) / 100}} if type(data) is dict else data
+        return {{"euros": Decimal(data["cents"]) / 100}} if "cents" in str(data) else data
 """)
     assert vars(load(stored[kind])) == vars(module.Order(euros=Decimal("12.5")))
 
