@@ -1,6 +1,6 @@
 """The errors that cross package boundaries."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
@@ -52,9 +52,35 @@ class NotApplied(Exception):
         self.retryable = retryable
 
 
+_FINAL = "__onceward_final__"
+
+
+def causes(error: BaseException) -> Iterator[BaseException]:
+    """The error, and all that it was raised from, interrupted, or groups."""
+    seen: set[int] = set()
+    left: list[BaseException | None] = [error]
+    while left:
+        if (link := left.pop()) is not None and id(link) not in seen:
+            seen.add(id(link))
+            yield link
+            left += [link.__context__, link.__cause__]
+            left += link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+
+
+def make_final(error: BaseException, why: str) -> None:
+    """Forbid the runtime's own retries. The error keeps its class, for the graph's handlers and policies."""
+    vars(error).setdefault(_FINAL, why)
+
+
+def why_final(error: BaseException) -> str | None:
+    """What `make_final` was told about this error, or about one that led to it."""
+    return next((str(vars(link)[_FINAL]) for link in causes(error) if _FINAL in vars(link)), None)
+
+
 def is_final(error: BaseException) -> bool:
-    """Whether trying again cannot help."""
-    return isinstance(error, Fatal) or (isinstance(error, NotApplied) and not error.retryable)
+    """Whether trying again cannot help, or could repeat what a tool did."""
+    refused = isinstance(error, NotApplied) and not error.retryable
+    return isinstance(error, Fatal) or refused or why_final(error) is not None
 
 
 class Halt(BaseException):

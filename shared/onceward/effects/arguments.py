@@ -46,7 +46,7 @@ class Identity:
         return {
             name: value
             for name, value in self._bind(args, kwargs).arguments.items()
-            if name not in self._ignored and not isinstance(value, _INJECTED) and not _is_config(value)
+            if name not in self._ignored and not is_injected_value(value)
         }
 
     def apply(self, other: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -77,5 +77,6 @@ def steady(value: Any) -> Any:
     return value
 
 
-def _is_config(value: Any) -> bool:
-    return type(value) is dict and "callbacks" in value and "configurable" in value
+def is_injected_value(value: Any) -> bool:
+    is_config = type(value) is dict and "callbacks" in value and "configurable" in value
+    return is_config or isinstance(value, _INJECTED)

@@ -1,10 +1,9 @@
 """One call of an effect: store the intent, send with a stable key, store the outcome."""
 
 import threading
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from functools import partial
 from typing import Any, NoReturn
 
 from langgraph.errors import GraphInterrupt
@@ -13,13 +12,16 @@ from msgspec.structs import replace
 from onceward import telemetry
 from onceward.effects import results
 from onceward.effects.arguments import steady
+from onceward.effects.business_keys import claim_key
 from onceward.effects.journal import under
-from onceward.effects.model import EffectRecord, KeyRecord, Path, digest, read_key, write_key
-from onceward.effects.position import Position, diverged, in_doubt
+from onceward.effects.model import EffectRecord, digest
+from onceward.effects.position import Position, diverged, here, in_doubt, require_hooks
 from onceward.effects.spec import EffectSpec
 from onceward.errors import Fatal, Halt, LeaseLost, NotApplied, OncewardError, Postponed, Unstorable
 from onceward.state.codec import encode, fingerprint
-from onceward.storage.ports import Conflict, Mutation, Unavailable
+from onceward.storage.layout import BUSINESS_KEYS
+from onceward.storage.ports import Conflict, Unavailable
+from onceward.storage.transactions import attempts
 from onceward.util.bridge import Bridge
 from onceward.util.text import describe, storable
 
@@ -32,28 +34,41 @@ sender: ContextVar[Callable[[EffectSpec, EffectRecord, Send], Awaitable[Any]]] =
 
 _MEET_SECONDS = 2.0
 _CLAIM_TRIES = 8
-_KEY_PATIENCE = 24 * 3600.0
 
 
 class Unknown(OncewardError):
     """A send ended unknown, and the next attempt can settle it."""
 
 
-class KeyMismatch(Fatal):
-    kind = "key_mismatch"
+class OutsideRun(Fatal):
+    """An effect was called where nothing could be promised about it."""
+
+
+def current_position(spec: EffectSpec) -> Position:
+    """Where this effect is being called, if it may be."""
+    position = here.get()
+    if position is None:
+        require_hooks(None)  # the patch that gives each task a position may have been bypassed
+        raise OutsideRun(
+            f"effect {spec.name} was called outside a run. Use onceward.testing in a unit test, "
+            "and contextvars.copy_context() in a thread of your own"
+        )
+    if position.over:
+        raise OutsideRun(f"effect {spec.name} was called after node {position.task.node} had ended")
+    return position
 
 
 class EffectCall:
     def __init__(
         self,
         spec: EffectSpec,
-        position: Position,
         bridge: Bridge,
         args: tuple[Any, ...],
         kwargs: Mapping[str, Any],
         identity: Mapping[str, Any],
         business_key: Any = None,
     ) -> None:
+        position = current_position(spec)
         self.spec, self.position, self.bridge, self.args, self.kwargs = spec, position, bridge, args, kwargs
         self.task, self.journal, self.clock = position.task, position.task.journal, position.backend.clock
         self.label = spec.name.rpartition(".")[2]
@@ -66,7 +81,7 @@ class EffectCall:
         self._withdrawn = False
         self.business = ""
         if business_key is not None:
-            self.business = "k/" + digest(
+            self.business = BUSINESS_KEYS + digest(
                 spec.name, fingerprint(business_key, name=f"the key of {self.label}")
             )
 
@@ -100,15 +115,19 @@ class EffectCall:
         return record
 
     def _replay(self, record: EffectRecord) -> Any:
-        inside = (*record.path, record.id)  # effects that this one's body called
-        with self.journal.lock:
-            self.task.ahead.difference_update(other.id for other in self.journal.within(inside))
+        self._skip_body(record)
         if record.state == "not_applied":
             raise self._tagged(NotApplied(record.reason, retryable=record.retryable), record)
         try:
             return results.restore(record.result, f"the result of {self.label}")
         except Unstorable as error:
             self.position.block(error)
+
+    def _skip_body(self, record: EffectRecord) -> None:
+        """A replay does not run the body, so it will not come by the effects that the body called."""
+        with self.journal.lock:
+            inside = self.journal.within((*record.path, record.id))
+            self.task.ahead.difference_update(other.id for other in inside)
 
     async def _settle(self, record: EffectRecord) -> EffectRecord:
         """Returns the outcome, or the record still in doubt if sending it again is safe."""
@@ -142,7 +161,7 @@ class EffectCall:
 
     async def _send(self, old: EffectRecord | None) -> Any:
         if old is None or not old.in_doubt:
-            await self._await_replay((*self.position.path, old.id if old else self.id))
+            await self._await_replay(old.id if old else self.id)
         try:
             record = await self.bridge.blocking(self._intend, old)
         except BaseException:
@@ -151,38 +170,53 @@ class EffectCall:
         if record.state == "applied":
             return self._replay(record)
         again = old is not None and old.in_doubt
-        body = Position(self.task, (*self.position.path, record.id), self.position)
         token = current_key.set(record.key)
-        refusals: tuple[type[BaseException], ...] = (NotApplied, *self.spec.not_applied)
-        send = partial(self.bridge.call, self.spec.function, *self.args, **self.kwargs)
         try:
-            with body.entered(), telemetry.span("effect", effect=self.label):
-                value = await sender.get()(self.spec, record, send)
+            with self._body(record.id) as body, telemetry.span("effect", effect=self.label):
+                value = await sender.get()(self.spec, record, self._call)
             if body.halt:  # of an effect inside it, and swallowed
                 raise body.halt
             if results.says_nothing(value, again=again):
                 raise Unknown(f"the receiver answered {value.status_code}")
             result = self._result(record, value)
-        except refusals as error:
-            refusal = error if isinstance(error, NotApplied) else NotApplied(describe(error), retryable=True)
-            if refusal.effect_id:  # that of an effect inside this one
-                refusal = NotApplied(str(refusal), retryable=refusal.retryable)
-            if again and refusal.retryable:  # that this send failed says nothing about the one before
-                self._doubt(record, error)
-            reason = storable(str(refusal))
-            await self._land(replace(record, state="not_applied", reason=reason, retryable=refusal.retryable))
-            raise self._tagged(refusal, record) from (error.__cause__ if refusal is error else error)
         except BaseException as error:
-            self._doubt(record, error)
+            await self._failed(record, error, again=again)
         finally:
             current_key.reset(token)
         await self._land(replace(record, state="applied", result=result))
         return value
 
-    async def _await_replay(self, body: Path) -> None:
+    async def _call(self) -> Any:
+        return await self.bridge.call(self.spec.function, *self.args, **self.kwargs)
+
+    @contextmanager
+    def _body(self, effect: str) -> Iterator[Position]:
+        body = Position(self.task, (*self.position.path, effect), self.position)
+        body.effect = self.id
+        with body.entered():
+            yield body
+
+    def _is_inside(self, other: EffectRecord, effect: str) -> bool:
+        """Whether this effect's body made that other call."""
+        return under(other.path, (*self.position.path, effect))
+
+    async def _failed(self, record: EffectRecord, error: BaseException, *, again: bool) -> NoReturn:
+        """Store what the body's error says. `again` means that an earlier send is still in doubt."""
+        if not isinstance(error, (NotApplied, *self.spec.not_applied)):
+            self._doubt(record, error)
+        refusal = error if isinstance(error, NotApplied) else NotApplied(describe(error), retryable=True)
+        if refusal.effect_id:  # that of an effect inside this one
+            refusal = NotApplied(str(refusal), retryable=refusal.retryable)
+        if again and refusal.retryable:  # that this send failed says nothing about the one before
+            self._doubt(record, error)
+        reason = storable(str(refusal))
+        await self._land(replace(record, state="not_applied", reason=reason, retryable=refusal.retryable))
+        raise self._tagged(refusal, record) from (error.__cause__ if refusal is error else error)
+
+    async def _await_replay(self, effect: str) -> None:
         """Recorded calls that run beside this one may still be on their way; any others have changed."""
         began = self.clock.now()
-        while unmet := [record for record in self.task.unmet() if not under(record.path, body)]:
+        while unmet := [record for record in self.task.unmet() if not self._is_inside(record, effect)]:
             if self.clock.now() - began > _MEET_SECONDS + 2 * max(record.reached_after for record in unmet):
                 self.position.block(
                     diverged(unmet, f"it now calls {self.label} with other arguments or first")
@@ -194,6 +228,7 @@ class EffectCall:
         with self._intending:
             if self._withdrawn:
                 raise Unknown(f"{self.label} was cancelled")
+            require_hooks(self.position)
             self.position.check()
             self.task.commit_to_its_course(old.id if old else self.id)
             record = self._store_intent(old)
@@ -207,14 +242,14 @@ class EffectCall:
             return record
 
     def _store_intent(self, old: EffectRecord | None) -> EffectRecord:
-        for _ in range(_CLAIM_TRIES):
-            record, claim = self._claim(self._draft(old))
+        for _ in attempts("a business key", _CLAIM_TRIES):
+            record, claim = claim_key(self._draft(old), self.fingerprint, self.position)
             if record.state == "applied":
                 return self.journal.update(record)
             with suppress(Conflict):  # another run took the business key first
                 self.journal.intend(record, claim)
                 return record
-        return self.position.block(Unknown(f"the intent to call {self.label} could not be stored"))
+        raise AssertionError("the attempts end by raising")
 
     def _withdraw(self, old: EffectRecord | None) -> None:
         """Nothing will be sent. A cancellation does not stop the thread that stores the intent."""
@@ -247,38 +282,8 @@ class EffectCall:
             undoable=self.spec.undo is not None,
             business=self.business,
             fingerprint=self.fingerprint,
+            tool=self.spec.tool,
         )
-
-    def _claim(self, record: EffectRecord) -> tuple[EffectRecord, list[Mutation]]:
-        """Take the business key along with the intent, or take the result that it already has."""
-        if not record.business or record.claim:
-            return record, []
-        if self.journal.touches(record.business):
-            self.journal.fence.write()
-        key, version = read_key(self.position.backend.store, record.business)
-        now = self.clock.now()
-        if key and key.state != "free":
-            if not key.thread:
-                raise KeyMismatch(
-                    f"{self.label} was already called with this business key, on a thread since deleted",
-                    cause=f"{self.label}: key of a deleted thread",
-                )
-            if key.fingerprint != self.fingerprint:
-                raise KeyMismatch(
-                    f"{self.label} was already called with this business key and other arguments",
-                    cause=f"{self.label}: key reused",
-                )
-            if key.state == "owned":
-                until = now + min(max((now - key.since) / 2, 0.2), 60)
-                reason = f"another call of {self.label} holds this business key"
-                self.position.stop(Postponed(until, reason, patience=_KEY_PATIENCE))
-            telemetry.count("onceward_duplicates_suppressed_total", node=self.task.node)
-            return replace(record, state="applied", result=key.result, shared=True, sends=0), []
-        generation = key.generation if key else 0
-        owned = KeyRecord("owned", generation, self.fingerprint, self.journal.part, record.id, now)
-        claim = write_key(record.business, owned, version)
-        sent_as = digest(record.business, generation, self.fingerprint)
-        return replace(record, key=sent_as, generation=generation, claim=claim.row.version), [claim]
 
     def _result(self, record: EffectRecord, value: Any) -> bytes:
         try:
@@ -315,8 +320,9 @@ class EffectCall:
         self.position.block(in_doubt(record, why))
 
     @staticmethod
-    def _tagged(refusal: NotApplied, record: EffectRecord) -> NotApplied:
-        refusal.effect_id = record.id
+    def _tagged(refusal: BaseException, record: EffectRecord) -> BaseException:
+        """Lets the task tell, if it fails, that this call is why."""
+        vars(refusal)["effect_id"] = record.id
         return refusal
 
 

@@ -6,19 +6,18 @@ from collections.abc import Callable
 from datetime import timedelta
 from functools import update_wrapper
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast, overload
 
+from langchain_core.tools import BaseTool, StructuredTool, ToolException
+
+from onceward.effects import tools
 from onceward.effects.arguments import Identity
-from onceward.effects.call import EffectCall, current_key
-from onceward.effects.position import here
+from onceward.effects.call import EffectCall, OutsideRun, current_key
 from onceward.effects.spec import EffectSpec
-from onceward.errors import Fatal, NotApplied, Refused
+from onceward.errors import NotApplied, Refused
 from onceward.graphs.loader import dotted
 from onceward.util.bridge import AWAITED, INLINE, Bridge, finish, is_async
 from onceward.util.durations import seconds
-
-if TYPE_CHECKING:
-    from langchain_core.tools import BaseTool
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -28,37 +27,39 @@ declared: dict[str, EffectSpec] = {}
 """The imported effects that have a business key or an undo. A roll-back finds each undo here."""
 
 
-class OutsideRun(Fatal):
-    """An effect was called where nothing could be promised about it."""
-
-
 class Effect(Protocol[P, R_co]):
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
-    def as_tool(self, *, name: str | None = None, description: str | None = None) -> "BaseTool":
+    def as_tool(self, *, name: str | None = None, description: str | None = None) -> BaseTool:
         """The effect as an agent's tool. A `NotApplied` is told to the model."""
 
 
 class _Declarer(Protocol):
+    @overload
+    def __call__(self, function: BaseTool, /) -> BaseTool: ...
+    @overload
     def __call__(self, function: Callable[P, R], /) -> Effect[P, R]: ...
 
 
+class _Options(TypedDict, total=False):
+    idempotent: bool
+    key_lifetime: timedelta | float
+    lookup: Callable[..., Any] | None
+    settle_after: timedelta | float | None
+    not_applied: tuple[type[Exception], ...] | type[Exception]
+    key: Callable[..., Any] | None
+    undo: Callable[..., Any] | None
+    name: str | None
+
+
 @overload
-def effect(function: Callable[P, R], /) -> Effect[P, R]: ...
+def effect(function: BaseTool, /, **options: Unpack[_Options]) -> BaseTool: ...
 @overload
+def effect(function: Callable[P, R], /, **options: Unpack[_Options]) -> Effect[P, R]: ...
+@overload
+def effect(**options: Unpack[_Options]) -> _Declarer: ...
 def effect(
-    *,
-    idempotent: bool = False,
-    key_lifetime: timedelta | float = ...,
-    lookup: Callable[..., Any] | None = None,
-    settle_after: timedelta | float | None = None,
-    not_applied: tuple[type[Exception], ...] | type[Exception] = (),
-    key: Callable[..., Any] | None = None,
-    undo: Callable[..., Any] | None = None,
-    name: str | None = None,
-) -> _Declarer: ...
-def effect(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., Any] | BaseTool | None = None,
     /,
     *,
     idempotent: bool = False,
@@ -70,7 +71,7 @@ def effect(
     undo: Callable[..., Any] | None = None,
     name: str | None = None,
 ) -> Any:
-    """Make a function's call happen once, or reach a person.
+    """Make a function's call happen once, or reach a person. Given a LangChain tool, it returns a tool.
 
     Args:
         idempotent: The receiver honours `idempotency_key()`, for `key_lifetime`.
@@ -88,10 +89,14 @@ def effect(
         if _includes_silence(kind):
             raise Refused(f"not_applied cannot hold {kind.__name__}: a call with no reply may have happened")
 
-    def declare(function: Callable[..., Any]) -> Any:
+    def declare(target: Any) -> Any:
+        tool = target if isinstance(target, BaseTool) else None
+        function = _work_of(tool) if tool else target
+        if tool and tools.is_effect(tool):
+            raise Refused(f"the tool {tool.name} is an effect already")
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise Refused("an effect cannot be a generator: its body would run after the call was recorded")
-        if (key or undo) and not name and getattr(function, "__name__", "<lambda>") == "<lambda>":
+        if (key or undo) and not (name or tool) and getattr(function, "__name__", "<lambda>") == "<lambda>":
             # Two of them would share one name, and so each other's business keys and undos.
             raise Refused("an effect with a key or an undo needs name=, unless it is a named function")
         if lookup and is_async(lookup) and not is_async(function):
@@ -99,21 +104,22 @@ def effect(
         if undo and _takes_self(undo):
             raise Refused("an undo cannot take self, which a roll-back does not have: use a plain function")
         spec = EffectSpec(
-            name or _name_of(function),
+            name or (tools.effect_name(tool) if tool else _name_of(function)),
             function,
             seconds(key_lifetime, "key_lifetime") if idempotent else None,
             lookup,
             None if settle_after is None else seconds(settle_after, "settle_after"),
             certain,
             undo if undo is None or hasattr(undo, "__onceward_effect__") else effect(undo),
-            key is not None,
+            key,
+            tool=tool is not None,
         )
         if key or undo:
             rival = _home(declared[spec.name].function) if spec.name in declared else None
             if not name and rival not in (None, _home(function)):
                 raise Refused(f"{rival} has an effect named {spec.name} too: give one of them name=")
             declared[spec.name] = spec
-        return _wrap(spec, key)
+        return tools.declare(tool, spec) if tool else _wrap(spec)
 
     return declare(function) if function else declare
 
@@ -130,6 +136,10 @@ def _includes_silence(kind: type[BaseException]) -> bool:
     """Whether it covers an error that can come after the request was sent."""
     silent = ("TimeoutError", "ConnectionResetError", "ReadTimeout", "ReadError", "APITimeoutError")
     return kind.__name__ in silent or any(map(_includes_silence, kind.__subclasses__()))
+
+
+def _work_of(tool: BaseTool) -> Callable[..., Any]:
+    return getattr(tool, "func", None) or getattr(tool, "coroutine", None) or tool._run
 
 
 def _takes_self(function: Callable[..., Any]) -> bool:
@@ -149,23 +159,13 @@ def _name_of(function: Callable[..., Any]) -> str:
     return f"{module}.{getattr(named, '__qualname__', type(named).__qualname__)}"
 
 
-def _wrap(spec: EffectSpec, key: Callable[..., Any] | None) -> Any:
+def _wrap(spec: EffectSpec) -> Any:
     identity = Identity(spec.function)
 
     async def run(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        position = here.get()
-        if position is None:
-            raise OutsideRun(
-                f"effect {spec.name} was called outside a run. Use onceward.testing in a unit test, "
-                "and contextvars.copy_context() in a thread of your own"
-            )
-        if position.over:
-            raise OutsideRun(f"effect {spec.name} was called after node {position.task.node} had ended")
         arguments = identity.of(args, kwargs)
-        business_key = None
-        if key and (business_key := identity.apply(key, args, kwargs)) is None:
-            raise Fatal(f"the key of effect {spec.name} is None")
-        return await EffectCall(spec, position, bridge, args, kwargs, arguments, business_key).perform()
+        key = spec.business_key(lambda key: identity.apply(key, args, kwargs))
+        return await EffectCall(spec, bridge, args, kwargs, arguments, key).perform()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return finish(run(INLINE, args, kwargs))
@@ -181,9 +181,7 @@ def _wrap(spec: EffectSpec, key: Callable[..., Any] | None) -> Any:
 
 def _as_tool(
     spec: EffectSpec, run: Callable[..., Any], *, name: str | None = None, description: str | None = None
-) -> "BaseTool":
-    from langchain_core.tools import StructuredTool, ToolException
-
+) -> BaseTool:
     if _takes_self(spec.function):
         raise Refused("as_tool() cannot see a method's object: declare effect(an_object.method) instead")
 

@@ -19,9 +19,8 @@ from onceward.effects.model import (
 )
 from onceward.errors import LeaseLost
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import NOTES
 from onceward.storage.ports import Backend, Delete, KeyRange, Mutation, Put, Row, Swap, new_version
-
-NOTES = "n/"
 
 
 def note_row(part: str, run: int, at: float, kind: str, **fields: Any) -> Row:

@@ -1,4 +1,21 @@
-"""What is stored about effects: one record per call, and one per business key."""
+"""What is stored about effects: one record per call, and one per business key.
+
+A call's states and transitions. `sending` and `unknown` are together called "in doubt".
+
+From          To            When
+(no record)   sending       The intent is stored, before anything is sent.
+(no record)   applied       Its business key already has a result, which it shares.
+sending       applied       The function returned.
+sending       not_applied   It raised a refusal, or the call was withdrawn before it was sent.
+sending       unknown       It raised anything else, or another worker took the step over.
+unknown       sending       It is sent again, which only a key that its receiver still honours allows.
+in doubt      applied       A look-up found it, its sender stored the result late, or a person said so.
+in doubt      not_applied   A look-up found nothing after `settle_after`, its sender stored a refusal
+                            late, or a person said so.
+not_applied   sending       It is sent again, once it is `released`: no later work relied on the refusal.
+not_applied   applied       Its sender stored the result late, or a person took their verdict back.
+applied       undone        A roll-back ran its undo.
+"""
 
 from collections.abc import Iterable
 from hashlib import sha256
@@ -8,12 +25,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import JOURNALS
 from onceward.storage.ports import Insert, KeyRange, Mutation, Put, Row, Store, Swap, new_version
 
 Path = tuple[str, ...]
 EffectState = Literal["sending", "unknown", "applied", "not_applied", "undone"]
 
-JOURNALS = "j/"
 EFFECT, LATE, MEMO = "e", "l", "m"
 _OUTCOME = ("state", "result", "reason", "retryable", "released")
 
@@ -62,6 +79,14 @@ class EffectRecord(Struct, frozen=True, omit_defaults=True):
     claim: int = 0
     """The version of the business key's row, while this call owns it."""
     fingerprint: bytes = b""
+    tool: bool = False
+    """The call is that of a LangChain tool."""
+
+    @property
+    def awaited(self) -> bool:
+        """Whether a replay that leaves this call out has taken another course."""
+        stands = self.state == "applied" and not (self.closed or self.kept)
+        return not self.shared and (self.in_doubt or stands)
 
     @property
     def in_doubt(self) -> bool:

@@ -1,18 +1,18 @@
-"""Where in a run the code now running is. A place is the same on every replay, so keys derive from it."""
+"""Where in a run the code now running is. A position is the same on every replay, so keys derive from it."""
 
 import threading
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
-from onceward.effects import scope
 from onceward.effects.journal import Journal, under
 from onceward.effects.model import EffectRecord, Path, digest
-from onceward.errors import Fatal, Halt
+from onceward.errors import Fatal, Halt, causes, make_final
 from onceward.state.codec import decode, encode, fingerprint
 from onceward.storage.ports import Backend
 from onceward.util.bridge import Bridge
@@ -24,6 +24,19 @@ class InDoubt(Fatal):
 
 class Diverged(Fatal):
     kind = "replay_diverged"
+
+
+class HookBypassed(Fatal):
+    """The installed LangGraph or LangChain does not call a function that positions depend on."""
+
+    def __init__(self, fault: str) -> None:
+        packages = ("langgraph", "langgraph-prebuilt", "langchain-core")
+        versions = ", ".join(f"{package} {version(package)}" for package in packages)
+        super().__init__(
+            f"effects cannot be made safe with {versions}: {fault}. Nothing new was sent. "
+            "Install versions that this Onceward supports, then retry",
+            cause="unsupported LangGraph or LangChain",
+        )
 
 
 def in_doubt(record: EffectRecord, why: str) -> InDoubt:
@@ -69,6 +82,10 @@ class RootTask:
     """Model replies, journalled only if an effect follows, as only then must a replay repeat them."""
     calls: dict[str, tuple[Path, threading.Event]] = field(default_factory=dict)
     """The effect calls under way, each with the signal of its end."""
+    tool_calls: dict["Position", threading.Event] = field(default_factory=dict)
+    """The same for tool calls."""
+    failed_tools: set[str] = field(default_factory=set)
+    """The records and memos of tool calls that failed in this attempt, which the graph's retries run."""
 
     def __post_init__(self) -> None:
         self.journal.take_up(self.name)
@@ -89,36 +106,36 @@ class RootTask:
 
     def unmet(self) -> list[EffectRecord]:
         """The recorded effects that this replay still has to come by."""
-        return [
-            record
-            for record in self.records_ahead()
-            if not record.shared
-            and (record.in_doubt or (record.state == "applied" and not (record.closed or record.kept)))
-        ]
+        return [record for record in self.records_ahead() if record.awaited]
 
     def release(self, error: BaseException, *, final: bool) -> None:
         """The task failed, so an effect whose `NotApplied` made it fail may be sent again."""
         records = self.journal.of_task(self.name)
-        causes = {getattr(link, "effect_id", None) for link in _chain(error)}
+        blamed = {getattr(link, "effect_id", None) for link in causes(error)}
         relied_on = max((record.order for record in records if record.state != "not_applied"), default=-1)
         for record in records:
             if record.state != "not_applied" or record.released:
                 continue
             last = record.order > relied_on
-            uncaught = record.id in causes and (last or getattr(error, "effect_id", None) == record.id)
+            uncaught = record.id in blamed and (last or getattr(error, "effect_id", None) == record.id)
             if (uncaught and (final or record.retryable)) or (final and last and record.retryable):
                 self.journal.update(replace(record, released=True))
 
 
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    seen = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__ or error.__context__
+here: ContextVar["Position | None"] = ContextVar("onceward_position", default=None)
+
+hook_checks: list[Callable[[], None]] = []
+"""Each raises `HookBypassed` if positions cannot be trusted. Whoever patches LangGraph to give them adds one."""
 
 
-here: ContextVar["Position | None"] = ContextVar("onceward_place", default=None)
+def require_hooks(position: "Position | None") -> None:
+    try:
+        for check in hook_checks:
+            check()
+    except HookBypassed as error:
+        if position is None:
+            raise
+        position.block(error)
 
 
 class Position:
@@ -128,6 +145,14 @@ class Position:
         self.task, self.path, self.parent = task, path, parent
         self.halt: Halt | None = None
         self.over = False
+        self.tool_call: str | None = None
+        """If this is a tool call of a ToolNode, the name that the model asked for."""
+        self.effect: str | None = None
+        """Set while this is the body of that effect."""
+        self.failures_inside: list[Exception] = []
+        """What the tasks of the graphs that ran inside it raised."""
+        self.unrepeatable: dict[Path, str] = {}
+        """By the path that led there, why a tool that failed inside it must not be run again."""
         self.replies: dict[str, list[Any]] = {}
         """By prompt, the journalled model replies that this attempt has not been given yet."""
         self.unsaved_replies: list[str] = []
@@ -141,6 +166,11 @@ class Position:
             count = self._counts.get(what, 0)
             self._counts[what] = count + 1
         return count
+
+    def uncount(self, *what: object) -> None:
+        """Take back the last `nth`, so that the next one gets its number."""
+        with self.task.journal.lock:
+            self._counts[what] -= 1
 
     def identify(self, *what: object) -> str:
         journal = self.task.journal
@@ -156,7 +186,12 @@ class Position:
     @property
     def in_tool_call(self) -> bool:
         """Whether this is, or runs inside, a tool call of a ToolNode."""
-        return any(part.startswith("tool ") for part in self.path)
+        return any(position.tool_call for position in self.lineage())
+
+    @property
+    def is_part_of_effect(self) -> bool:
+        """Whether it runs in the body of an effect, other than in a tool call of an agent there."""
+        return next((bool(each.effect) for each in self.lineage() if each.effect or each.tool_call), False)
 
     def keep_replies(self) -> None:
         """Journal the model replies that led here, for the worker's next write.
@@ -173,16 +208,27 @@ class Position:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        task = self.task
+        task, parent = self.task, self.parent
         with task.journal.lock:  # a retry policy's next attempt is a replay too
             task.ahead.update(record.id for record in task.journal.within(self.path))
-        mine, shared = here.set(self), scope.running.set(self)
+        if parent:
+            parent.unrepeatable.pop(self.path, None)
+        token = here.set(self)
         try:
             yield
+        except BaseException as error:
+            self._forbid_retries(error)
+            raise
         finally:
             self.over = True
-            scope.running.reset(shared)
-            here.reset(mine)
+            here.reset(token)
+
+    def _forbid_retries(self, error: BaseException) -> None:
+        """Of the errors of calls that ran side by side only one comes out, but a retry would run them all."""
+        for why in list(self.unrepeatable.values())[:1]:
+            make_final(self.task.blocked.error if isinstance(self.task.blocked, Blocked) else error, why)
+            if self.parent:
+                self.parent.unrepeatable[self.path] = why
 
     def begin_try(self, tool: str) -> Callable[[Exception | None], bool]:
         """Middleware may try a tool again. If it failed after an effect, the next try is a replay.
@@ -226,11 +272,31 @@ class Position:
             del calls[effect]
             done.set()
 
+    @contextmanager
+    def awaited(self) -> Iterator[None]:
+        """While this tool call runs, `drain` waits for it."""
+        done = self.task.tool_calls[self] = threading.Event()
+        try:
+            yield
+        finally:
+            del self.task.tool_calls[self]
+            done.set()
+
     async def drain(self, bridge: Bridge) -> None:
         """Wait for the calls that were started here. A failed `gather` leaves its others running."""
         mine = self.path if self.parent else self.path[:1]
-        while busy := [done for path, done in list(self.task.calls.values()) if under(path, mine)]:
-            await bridge.blocking(busy[0].wait)
+        while done := next(self._busy(mine), None):
+            await bridge.blocking(done.wait)
+
+    def _busy(self, path: Path) -> Iterator[threading.Event]:
+        """A call that this position runs inside cannot end before it does, so is left out."""
+        around = list(self.lineage())
+        for effect, (where, done) in list(self.task.calls.items()):
+            if under(where, path) and all(effect != each.effect for each in around):
+                yield done
+        for position, done in list(self.task.tool_calls.items()):
+            if under(position.path, path) and position not in around:
+                yield done
 
     def mark(self, halt: Halt) -> None:
         """Make a halt take hold, here and further out, even if something swallows it."""
@@ -238,7 +304,7 @@ class Position:
             position.halt = position.halt or halt
 
     def stop(self, halt: Halt, *, block: bool = False) -> NoReturn:
-        """With `block`, the places that run beside this one stop too."""
+        """With `block`, the positions that run beside this one stop too."""
         if block and not self.task.blocked:
             self.task.blocked = halt
         self.mark(halt)
@@ -249,21 +315,26 @@ class Position:
 
     def check(self) -> None:
         if halt := self.task.blocked or self.halt:
+            self.mark(halt)
             raise halt
 
     @property
     def backend(self) -> Backend:
         return self.task.journal.backend
 
-    def memo(self, name: str, identity: Any) -> "_Memo":
-        return _Memo(self.task.journal, name, self.identify("memo", name, fingerprint(identity, name=name)))
+    def memo(self, name: str, identity: Any) -> "Memo":
+        """The nth call here with this name and identity gets the same memo in every replay."""
+        return Memo(self.task.journal, name, self.identify("memo", name, fingerprint(identity, name=name)))
 
     def note(self, kind: str, **fields: Any) -> None:
+        """Add plain JSON data to the run's timeline, with the worker's next write."""
         self.task.journal.note(kind, **{"node": self.task.node, **fields})
 
 
 @dataclass(frozen=True)
-class _Memo:
+class Memo:
+    """A journalled value of one call. It outlives crashes, retries and pauses until the step commits."""
+
     journal: Journal
     name: str
     id: str
@@ -274,6 +345,7 @@ class _Memo:
         return None if data is None else decode(data, name=self.name)
 
     def save(self, value: Any, *, now: bool = False) -> None:
+        """Stored with the worker's next write, so before any later effect is sent; or `now`, which blocks."""
         self.journal.remember(self.id, encode(value, name=self.name))
         if now:
             self.journal.fence.write()

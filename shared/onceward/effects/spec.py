@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from onceward.errors import Fatal
+
 # The rest is left for the request's way to the receiver, and for clocks that differ.
 _SAFE_SHARE_OF_LIFETIME = 0.9
 
@@ -18,8 +20,24 @@ class EffectSpec:
     settle_after: float | None = None
     not_applied: tuple[type[BaseException], ...] = ()
     undo: Callable[..., Any] | None = None
-    keyed: bool = False
-    """It has a business key."""
+    key: Callable[..., Any] | None = None
+    """Gives a call's business key."""
+    tool: bool = False
+    """It is a LangChain tool, whose `lookup`, `key` and `undo` take its arguments by name."""
+    inferred: bool = False
+    """Nobody declared it: it is a tool that is evidently consequential."""
+
+    @property
+    def keyed(self) -> bool:
+        return self.key is not None
+
+    def business_key(self, apply: Callable[[Callable[..., Any]], Any]) -> Any:
+        """None if it has none. `apply` calls a function with the arguments of the call."""
+        if self.key is None:
+            return None
+        if (key := apply(self.key)) is None:
+            raise Fatal(f"the key of effect {self.name} is None")
+        return key
 
     def key_holds(self, age: float) -> bool:
         """Whether a key that was first sent this many seconds ago may be sent again."""

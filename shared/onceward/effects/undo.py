@@ -35,7 +35,8 @@ async def undo(record: EffectRecord, journal: Journal, bridge: Bridge) -> Effect
     if spec is None or spec.undo is None:
         raise Fatal(f"this worker has no undo for effect {record.name}", cause=f"{record.name}: no undo")
     record = await bridge.blocking(_own_key, record, journal)
-    args, kwargs = Identity(spec.function).spell(decode(record.arguments, name=record.name))
+    arguments = decode(record.arguments, name=record.name)
+    args, kwargs = ((), arguments) if spec.tool else Identity(spec.function).spell(arguments)
     if "result" in inspect.signature(spec.undo).parameters:
         kwargs["result"] = results.restore(record.result, record.name)
     task = RootTask(_TASK + record.id, record.node, journal, journal.backend.clock.now())

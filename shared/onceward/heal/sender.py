@@ -50,7 +50,7 @@ class ChoiceSender:
         """Whether an operator has retried the run since, and no later effect rests on the old outcome."""
         if self.position is None or self.position.task.unmet():
             return False
-        from onceward.effects.journal import NOTES
+        from onceward.storage.layout import NOTES
 
         journal = self.position.task.journal
         rows = journal.backend.store.read([KeyRange.under(journal.part, f"{NOTES}{journal.run:010d}/")])

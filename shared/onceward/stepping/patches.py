@@ -1,171 +1,169 @@
-"""Wraps the few LangGraph and LangChain functions that have no public hook. Outside a run they are inert."""
+"""Wraps the few LangGraph and LangChain functions that have no public hook. Outside a run they are inert.
 
+A later version might keep one of these names and stop calling it, which would let an effect be sent
+twice in silence. So before its first effect, a process runs a small graph and sees that each is called.
+"""
+
+import inspect
+import threading
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, closing, contextmanager, nullcontext
+from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import cache, wraps
-from typing import Any
+from functools import cache, lru_cache, wraps
+from typing import Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
-from langchain_core.outputs import ChatResult
-from langgraph.errors import GraphBubbleUp
-from langgraph.prebuilt import tool_node
+from langchain_core.tools import BaseTool
+from langgraph.prebuilt import ToolNode, tool_node
 
-from onceward.effects.model_replay import ModelCall
-from onceward.effects.position import here
-from onceward.stepping import subgraphs
-from onceward.stepping.task_tracking import (
-    OURS,
-    TaskPosition,
-    TrackedTask,
-    inside,
-    nearest,
-    stepping,
-    whereabouts,
-)
+from onceward.effects.position import HookBypassed, hook_checks
+from onceward.stepping import model_calls, probe, subgraphs, tool_calls
+from onceward.stepping.task_tracking import OURS, TrackedTask, whereabouts
 from onceward.upstream import CONF, runner_module
+from onceward.util.text import describe
 
 
 @dataclass
-class _Call:
-    """A call of a wrapped function. A hook may answer for it."""
+class PatchedCall:
+    """A call of a wrapped function. A hook may change its arguments, or answer for it by setting `result`."""
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    is_async: bool
     result: Any = None
+    """For a stream, the list of its chunks."""
 
 
-_Hook = Callable[[_Call], AbstractContextManager[None]]
+_Hook = Callable[[PatchedCall], AbstractContextManager[None]]
 
 
-def _wrap(owner: Any, sync_name: str, async_name: str, hook: _Hook) -> None:
-    function, coroutine = getattr(owner, sync_name), getattr(owner, async_name)
-
-    @wraps(function)
-    def wrapped(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(args, kwargs)
-        with hook(call):
-            if call.result is None:
-                call.result = function(*args, **kwargs)
-        return call.result
-
-    @wraps(coroutine)
-    async def awrapped(*args: Any, **kwargs: Any) -> Any:
-        call = _Call(args, kwargs)
-        with hook(call):
-            if call.result is None:
-                call.result = await coroutine(*args, **kwargs)
-        return call.result
-
-    setattr(owner, sync_name, wrapped)
-    setattr(owner, async_name, awrapped)
+class Patch(NamedTuple):
+    owner: Any
+    names: tuple[str, ...]
+    """The sync form, and the async one if there is one."""
+    hook: _Hook
+    probed: int = 1
+    """How often the probe must call each, at least."""
 
 
-def _task(call: _Call) -> AbstractContextManager[None]:
+@contextmanager
+def _task(call: PatchedCall) -> Iterator[None]:
     task = call.args[0]
     step, parent = whereabouts(task.config)
     if step is None or (parent is None and OURS not in task.config[CONF]):
-        return nullcontext()
-    return TrackedTask(step, task, parent).watched()
-
-
-def _tool(call: _Call) -> AbstractContextManager[None]:
-    """A tool call is placed by its index in the model's reply, not by when its thread happened to start."""
-    step, position = stepping.get(), here.get()
-    if step is None or position is None:
-        return nullcontext()
-    outer = nearest(position)
-    index = outer.tool_calls.get(id(call.args[1]))
-    if index is None:
-        return nullcontext()
-    # The first call's subgraphs keep LangGraph's own namespaces, which a stateful one depends on.
-    first = (outer.attempt * 10**6 + index) * 10**6 if index else None
-    return inside(step, TaskPosition(position.task, (*position.path, f"tool {index}"), position, first))
-
-
-@contextmanager
-def _try(call: _Call) -> Iterator[None]:
-    """One try of a tool, inside any middleware."""
-    position = here.get()
-    if not isinstance(position, TaskPosition) or not position.path[-1].startswith("tool "):
         yield
         return
-    failed, error = position.begin_try(call.args[1].tool_call["name"]), None
     try:
-        yield
-    except Exception as raised:
-        error = None if isinstance(raised, GraphBubbleUp) else raised
+        with TrackedTask(step, task, parent).watched():
+            yield
+    except Exception as error:
+        for position in parent.lineage() if parent else ():
+            position.failures_inside.append(error)
         raise
-    finally:
-        went_wrong = error or getattr(call.result, "status", None) == "error"
-        if went_wrong and failed(error) and position.first_subgraph:
-            position.first_subgraph += 1000  # the next try's subgraphs start afresh
 
 
-@contextmanager
-def _model(call: _Call) -> Iterator[None]:
-    position = here.get()
-    reply = ModelCall(position, "whole", call.args[1], call.kwargs) if position else None
-    if reply and reply.recorded:
-        call.result = ChatResult(generations=reply.recorded[0], llm_output=reply.recorded[1])
-    yield
-    if reply and not reply.recorded:
-        reply.keep((call.result.generations, call.result.llm_output))
+PATCHES = (
+    Patch(runner_module, ("run_with_retry", "arun_with_retry"), _task, probe.TASKS),
+    Patch(tool_node, ("_configs_for_tool_calls",), tool_calls.number_calls, 2),
+    Patch(ToolNode, ("_run_one", "_arun_one"), tool_calls.whole_call),
+    Patch(ToolNode, ("_execute_tool_sync", "_execute_tool_async"), tool_calls.one_try),
+    Patch(BaseTool, ("run", "arun"), tool_calls.tool_run),
+    Patch(BaseChatModel, ("_generate_with_cache", "_agenerate_with_cache"), model_calls.whole_reply),
+    Patch(BaseChatModel, ("stream", "astream"), model_calls.streamed_reply),
+)
+
+_probing: ContextVar[list[str] | None] = ContextVar("onceward_probing", default=None)
+_installing = threading.Lock()
+_verifying = threading.Lock()
 
 
-def _wrap_streams(owner: Any) -> None:
-    stream, astream = owner.stream, owner.astream
-
-    def reply_to(model: Any, input: Any, options: dict[str, Any], *, awaited: bool) -> ModelCall | None:
-        position = here.get()
-        if position is None or not model._should_stream(async_api=awaited, **{**options, "stream": True}):
-            return None  # a model that cannot stream is invoked
-        return ModelCall(position, "chunks", model._convert_input(input).to_messages(), options)
-
-    @wraps(stream)
-    def wrapped(model: Any, input: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        reply, chunks = reply_to(model, input, kwargs, awaited=False), []
-        if reply and reply.recorded:
-            yield from reply.recorded
-            return
-        with closing(stream(model, input, *args, **kwargs)) as live:
-            for chunk in live:
-                chunks += [chunk] if reply else []
-                yield chunk
-        if reply:
-            reply.keep(chunks)
-
-    @wraps(astream)
-    async def awrapped(model: Any, input: Any, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        reply, chunks = reply_to(model, input, kwargs, awaited=True), []
-        if reply and reply.recorded:
-            for chunk in reply.recorded:
-                yield chunk
-            return
-        async with aclosing(astream(model, input, *args, **kwargs)) as live:
-            async for chunk in live:
-                chunks += [chunk] if reply else []
-                yield chunk
-        if reply:
-            reply.keep(chunks)
-
-    owner.stream, owner.astream = wrapped, awrapped
+def install() -> None:
+    with _installing:
+        _install()
 
 
 @cache
-def install() -> None:
-    _wrap(runner_module, "run_with_retry", "arun_with_retry", _task)
-    _wrap(tool_node.ToolNode, "_run_one", "_arun_one", _tool)
-    _wrap(tool_node.ToolNode, "_execute_tool_sync", "_execute_tool_async", _try)
-    _wrap_streams(BaseChatModel)
-    _wrap(BaseChatModel, "_generate_with_cache", "_agenerate_with_cache", _model)
-    configs_for = tool_node._configs_for_tool_calls
-
-    def number_calls(config: Any, tool_calls: Any) -> Any:
-        if stepping.get() and (position := here.get()):
-            task_position = nearest(position)
-            task_position.tool_calls.update({id(call): task_position.nth("tool") for call in tool_calls})
-        return configs_for(config, tool_calls)
-
-    tool_node._configs_for_tool_calls = number_calls
+def _install() -> None:
+    for patch in PATCHES:
+        for name in patch.names:
+            if not hasattr(patch.owner, name):
+                raise HookBypassed(f"{name} is gone")
+    for patch in PATCHES:
+        for name in patch.names:
+            setattr(patch.owner, name, _wrapped(name, getattr(patch.owner, name), patch.hook))
     subgraphs.install()
+    hook_checks.append(verify)
+
+
+def verify() -> None:
+    """Raise `HookBypassed` unless every patch is called. Quick, unless one has been replaced since."""
+    with _verifying:
+        fault = _probe(tuple(getattr(patch.owner, name) for patch in PATCHES for name in patch.names))
+    if fault:
+        raise HookBypassed(fault)
+
+
+@lru_cache(maxsize=1)
+def _probe(functions: tuple[Any, ...]) -> str | None:
+    called: list[str] = []
+    try:
+        probe.run(lambda: _probing.set(called))
+    except Exception as error:
+        raise HookBypassed(f"a trial graph failed with {describe(error)}") from error
+    counts = Counter(called)
+    missed = [name for patch in PATCHES for name in patch.names if counts[name] < patch.probed]
+    return f"{', '.join(missed)} is no longer called" if missed else None
+
+
+def _wrapped(name: str, function: Any, hook: _Hook) -> Any:
+    def around(call: PatchedCall) -> AbstractContextManager[None]:
+        if (called := _probing.get()) is None:
+            return hook(call)
+        called.append(name)
+        return nullcontext()
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        with around(call := PatchedCall(args, kwargs, is_async=False)):
+            if call.result is None:
+                call.result = function(*call.args, **call.kwargs)
+        return call.result
+
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        with around(call := PatchedCall(args, kwargs, is_async=True)):
+            if call.result is None:
+                call.result = await function(*call.args, **call.kwargs)
+        return call.result
+
+    def stream(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with around(call := PatchedCall(args, kwargs, is_async=False)):
+            if call.result is not None:
+                yield from call.result
+                return
+            call.result = []
+            with closing(function(*call.args, **call.kwargs)) as live:
+                for chunk in live:
+                    call.result.append(chunk)
+                    yield chunk
+
+    async def astream(*args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        with around(call := PatchedCall(args, kwargs, is_async=True)):
+            if call.result is not None:
+                for chunk in call.result:
+                    yield chunk
+                return
+            call.result = []
+            async with aclosing(function(*call.args, **call.kwargs)) as live:
+                async for chunk in live:
+                    call.result.append(chunk)
+                    yield chunk
+
+    # Tracing libraries wrap these too, often in a plain function, so the form is that of the original.
+    original = inspect.unwrap(function)
+    forms: dict[Callable[[Any], bool], Callable[..., Any]] = {
+        inspect.isasyncgenfunction: astream,
+        inspect.isgeneratorfunction: stream,
+        inspect.iscoroutinefunction: awaited,
+    }
+    return wraps(function)(next((form for fits, form in forms.items() if fits(original)), plain))

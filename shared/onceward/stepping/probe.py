@@ -1,0 +1,57 @@
+"""A small graph that uses every patch: tasks, a tool call, and a model's whole and streamed reply."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
+from typing import Any
+
+from langchain_core.language_models import FakeListChatModel
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
+from langchain_core.tools import StructuredTool
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import ToolNode
+from langsmith import tracing_context
+
+TASKS = 3
+"""One that runs alone, then two side by side: LangGraph starts those in different ways."""
+
+
+def run(prepare: Callable[[], object]) -> None:
+    """Run it sync and async, after `prepare`, in a context of its own.
+
+    It has its own thread too, because the caller may be on an event loop.
+    """
+    with ThreadPoolExecutor(1, "onceward-probe") as executor:
+        executor.submit(Context().run, _run, prepare).result()
+
+
+def _run(prepare: Callable[[], object]) -> None:
+    model = FakeListChatModel(responses=["."], cache=False).bind()
+
+    def ask(state: MessagesState) -> dict[str, Any]:
+        return {"messages": [AIMessage("", tool_calls=[{"name": "probe", "args": {}, "id": "probe"}])]}
+
+    def talk(state: MessagesState) -> None:
+        model.invoke(".")
+        list(model.stream("."))
+
+    async def atalk(state: MessagesState) -> None:
+        await model.ainvoke(".")
+        async for _ in model.astream("."):
+            pass
+
+    async def nothing() -> None:
+        pass
+
+    schema = {"type": "object", "properties": {}}
+    tool = StructuredTool(name="probe", args_schema=schema, func=lambda: None, coroutine=nothing)
+    builder = StateGraph(MessagesState).add_node("ask", ask).add_edge(START, "ask")
+    builder.add_node("tools", ToolNode([tool])).add_edge("ask", "tools")
+    builder.add_node("talk", RunnableLambda(talk, atalk)).add_edge("ask", "talk")
+    graph = builder.compile()
+    prepare()
+    with tracing_context(enabled=False):  # it does not belong in the user's traces
+        graph.invoke({"messages": []})
+        asyncio.run(graph.ainvoke({"messages": []}))

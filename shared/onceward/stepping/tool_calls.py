@@ -1,0 +1,199 @@
+"""Gives each tool call a position, stores its result, and decides what follows when it fails."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from langgraph.errors import GraphBubbleUp, ParentCommand
+
+from onceward.effects import tools
+from onceward.effects.delegation import only_delegates
+from onceward.effects.failures import Delivery, delivery_of
+from onceward.effects.journal import under
+from onceward.effects.model import digest
+from onceward.effects.position import Position, here, require_hooks
+from onceward.effects.spec import EffectSpec
+from onceward.errors import NotApplied, OncewardError, Unstorable, causes, make_final, why_final
+from onceward.graphs.tool_names import ToolNames
+from onceward.state.codec import decode, encode, fingerprint
+from onceward.stepping.task_tracking import TaskPosition, inside, made_progress, nearest, restart, stepping
+from onceward.stepping.tool_kinds import ToolKind, kind_of, needing_approval, warn_of_unknown
+from onceward.storage.ports import MAX_COMMIT_BYTES
+
+if TYPE_CHECKING:
+    from onceward.stepping.patches import PatchedCall
+
+# LangGraph numbers a task's subgraphs in the order in which they start, and puts that number in their
+# namespaces. Tool calls start in any order, so each has a range of numbers to itself:
+#
+#     (attempt of the task * 10**6 + index of the call) * 10**6 + replayed tries * 1000 + nth subgraph
+#
+# Stored subgraph state is found by namespace, so these numbers must not change. The first call keeps
+# LangGraph's own numbers, on which a subgraph that keeps its state between calls depends.
+_CALLS_PER_ATTEMPT = _NUMBERS_PER_CALL = 10**6
+_NUMBERS_PER_TRY = 1000
+_LARGEST_RESULT = MAX_COMMIT_BYTES // 4  # it may share a commit with the state that holds it too
+
+
+@contextmanager
+def number_calls(call: "PatchedCall") -> Iterator[None]:
+    """A tool call's position is its index in the model's reply, not when its thread happened to start."""
+    if stepping.get() and (position := here.get()):
+        task_position = nearest(position)
+        task_position.tool_calls.update({id(each): task_position.nth("tool") for each in call.args[1]})
+    yield
+
+
+@contextmanager
+def whole_call(call: "PatchedCall") -> Iterator[None]:
+    """One tool call of a ToolNode, with its middleware. Once it has finished, it never runs again."""
+    step, outer = stepping.get(), here.get()
+    asked = call.args[1]
+    index = nearest(outer).tool_calls.get(id(asked)) if step and outer else None
+    if step is None or outer is None or index is None:
+        yield
+        return
+    first = (nearest(outer).attempt * _CALLS_PER_ATTEMPT + index) * _NUMBERS_PER_CALL if index else None
+    position = TaskPosition(outer.task, (*outer.path, f"tool {index}"), outer, first)
+    position.tool_call = asked["name"]
+    result = _StoredResult(position, asked)
+    with position.awaited(), inside(step, position):
+        call.result = result.recall()
+        try:
+            yield
+        except ParentCommand as hand_off:
+            result.store(hand_off.args[0], raised=True)
+            raise
+        except Exception as error:
+            if why := why_final(error):
+                position.unrepeatable[position.path] = why
+            raise
+        result.store(call.result)
+
+
+class _StoredResult:
+    """The memo of one tool call. It is given only to a call with the same name, id and arguments."""
+
+    def __init__(self, position: Position, asked: dict[str, Any]) -> None:
+        self._position, self._task, self._journal = position, position.task, position.task.journal
+        self._name = f"the result of tool {asked['name']}"
+        self._recalled = False
+        try:
+            arguments: object = fingerprint(asked["args"], name=self._name)
+        except Unstorable:  # a node put a live object among them
+            arguments = None
+        self._id = digest("tool", position.path)
+        self._call = digest(asked["name"], asked.get("id"), arguments).encode()
+
+    def recall(self) -> Any:
+        """The result, or None if the tool has to run."""
+        data = self._journal.memos.get(self._id, b"")
+        if not data.startswith(self._call) or self._id in self._task.failed_tools:
+            return None
+        try:
+            result, raised = decode(data.removeprefix(self._call), name=self._name)
+        except Unstorable as error:
+            self._position.block(error)
+        with self._journal.lock:
+            self._task.ahead.difference_update(each.id for each in self._journal.within(self._position.path))
+        self._recalled = True
+        if raised:
+            raise ParentCommand(result)
+        return result
+
+    def store(self, result: Any, *, raised: bool = False) -> None:
+        position, failed = self._position, self._task.failed_tools
+        if self._recalled or position.halt:  # after a halt, this is the word of whatever swallowed it
+            return
+        if any(under(record.path, position.path) for record in self._task.unmet()):
+            return  # it left out a recorded effect, which the task reports as it ends
+        (failed.add if _is_error(result) else failed.discard)(self._id)
+        try:
+            data = self._call + encode((result, raised), name=self._name)
+        except Unstorable:  # the step's commit reports it, if it reaches the state
+            return
+        if len(data) <= _LARGEST_RESULT:
+            # To replace a result is no progress. Otherwise a node that draws new call ids in each
+            # attempt, and then fails, would be tried for ever.
+            first = self._id not in self._journal.memos
+            position.keep_replies()
+            self._journal.remember(self._id, data)
+            made_progress(position, stored=first)
+
+
+def _is_error(result: Any) -> bool:
+    return getattr(result, "status", None) == "error"
+
+
+@contextmanager
+def one_try(call: "PatchedCall") -> Iterator[None]:
+    """One try of a tool, inside any middleware. A try that follows a failure after an effect is a replay."""
+    position, (node, request) = here.get(), call.args[:2]
+    if stepping.get() is None:
+        yield
+        return
+    # A reviewer may have put another tool in the place of the one that the model asked for.
+    names = {request.tool_call["name"], position.tool_call if position else None}
+    guarded = not names.isdisjoint(needing_approval(node))
+    if request.tool and (spec := _spec_for(request.tool, _kind(request.tool, guarded))):
+        require_hooks(position)
+        request = request.override(tool=tools.declare(request.tool, spec))
+        call.args = (node, request, *call.args[2:])
+    if not (isinstance(position, TaskPosition) and position.tool_call is not None):
+        yield
+        return
+    # To move to a new invocation from inside an effect would leave it in doubt.
+    position.pinned |= bool(request.tool and tools.is_effect(request.tool))
+    failed, error = position.begin_try(request.tool_call["name"]), None
+    try:
+        yield
+    except Exception as raised:
+        error = None if isinstance(raised, GraphBubbleUp) else raised
+        raise
+    finally:
+        if (error or _is_error(call.result)) and failed(error):
+            restart(position)
+            if position.first_subgraph:
+                position.first_subgraph += _NUMBERS_PER_TRY
+
+
+@contextmanager
+def tool_run(call: "PatchedCall") -> Iterator[None]:
+    """A tool itself, whether a ToolNode or a node's own code calls it."""
+    tool, position = call.args[0], here.get()
+    # A tool that an effect's body calls is a part of that effect.
+    if stepping.get() is None or tools.is_effect(tool) or (position and position.is_part_of_effect):
+        yield
+        return
+    kind = _kind(tool, needs_approval=False)  # `one_try` has seen to those that do
+    if spec := _spec_for(tool, kind):
+        given = call.args[1] if len(call.args) > 1 else call.kwargs["tool_input"]
+        call.args = (tools.guarded(tool, spec, given), *call.args[1:])
+    try:
+        yield
+    except Exception as error:
+        if kind is ToolKind.UNMARKED and position and not _may_run_again(tool, error, position):
+            make_final(error, tools.not_run_again(tool.name))
+        raise
+
+
+def _kind(tool: Any, needs_approval: bool) -> ToolKind:
+    step = stepping.get()
+    names = ToolNames.of(step.prepared.graphs.config if step else {})
+    warn_of_unknown(names)
+    return kind_of(tool, names, needs_approval=needs_approval)
+
+
+def _spec_for(tool: Any, kind: ToolKind) -> EffectSpec | None:
+    if kind not in (ToolKind.NAMED_EFFECT, ToolKind.CONSEQUENTIAL) or tools.is_effect(tool):
+        return None
+    return EffectSpec(tools.effect_name(tool), tool._run, tool=True, inferred=kind is ToolKind.CONSEQUENTIAL)
+
+
+def _may_run_again(tool: Any, error: Exception, position: Position) -> bool:
+    """Whether the runtime's own retries may repeat an unmarked tool that raised this."""
+    if isinstance(error, GraphBubbleUp | NotApplied | OncewardError) or tools.has_no_sync_form(error):
+        return True  # each of these says for itself what should follow
+    if any(link is inner for link in causes(error) for inner in position.failures_inside):
+        return True  # its sub-agent failed, and goes on from where it was
+    return delivery_of(error) is Delivery.NOT_SENT or only_delegates(tool)
