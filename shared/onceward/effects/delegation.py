@@ -6,9 +6,11 @@ the world: a wrong "no" costs a question to a person, and a wrong "yes" could re
 """
 
 import dis
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import is_dataclass
+from datetime import datetime
 from enum import Enum
 from functools import partial
 from itertools import pairwise
@@ -34,6 +36,9 @@ _HARMLESS_MODULES = {
 _ACTING_NAMES = {"open", "exec", "eval", "__import__", "create_subprocess_exec", "create_subprocess_shell"}
 _ACTING_NAMES |= {"open_connection", "open_unix_connection"}
 _DATA = (str, bytes, int, float, type(None), Enum, Pattern, Logger, BaseMessage, BasePromptTemplate)
+_HARMLESS_METHODS = {
+    name for kind in (*_DATA, dict, list, set, datetime, Pregel, BaseChatModel) for name in dir(kind)
+} | {"stream_writer"}
 _MOST_PARTS = 5000
 
 
@@ -82,6 +87,7 @@ class _Reading:
         if package in _HARMLESS_MODULES | {"asyncio"}:
             return function.__name__ not in _ACTING_NAMES
         held = [*_closure(function), *(function.__defaults__ or ())]
+        held += (function.__kwdefaults__ or {}).values()
         if package in _FRAMEWORKS:
             # A framework's own tool that holds graphs, as deepagents' `task` does, only runs them.
             self._makes_agent |= function.__name__ in _AGENT_MAKERS
@@ -94,8 +100,10 @@ class _Reading:
             return False
         held += [function.__globals__[name] for name in _globals(codes) if name in function.__globals__]
         if owner is not None:
-            held += [getattr(owner, name) for name in names if name in dir(owner)]
-        return all(map(self.is_harmless, held))
+            held += [getattr(owner, name) for name in names if name in dir(owner) and name[:2] != "__"]
+        # An argument may be a client too, which shows only in the methods that are called on it.
+        known = _HARMLESS_METHODS.union(*map(dir, [*held, owner]))
+        return _methods_called(codes) <= known and all(map(self.is_harmless, held))
 
     def _method(self, method: MethodType) -> bool:
         if isinstance(method.__self__, Pregel) or not isinstance(method.__func__, FunctionType):
@@ -147,6 +155,15 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 def _globals(codes: list[CodeType]) -> set[str]:
     return {op.argval for code in codes for op in dis.get_instructions(code) if op.opname == "LOAD_GLOBAL"}
+
+
+def _methods_called(codes: list[CodeType]) -> set[str]:
+    def is_call(op: dis.Instruction) -> bool:
+        # From Python 3.12 on, the lowest bit of LOAD_ATTR's argument stands for LOAD_METHOD.
+        flagged = sys.version_info >= (3, 12) and op.opname == "LOAD_ATTR" and (op.arg or 0) & 1
+        return op.opname == "LOAD_METHOD" or bool(flagged)
+
+    return {op.argval for code in codes for op in dis.get_instructions(code) if is_call(op)}
 
 
 def _reaches_out(code: CodeType) -> bool:

@@ -125,7 +125,7 @@ class RootTask:
 here: ContextVar["Position | None"] = ContextVar("onceward_position", default=None)
 
 hook_checks: list[Callable[[], None]] = []
-"""Each raises `HookBypassed` if positions cannot be trusted. Whoever patches LangGraph to give them adds one."""
+"""Each raises `HookBypassed` if positions cannot be trusted. Whoever patches LangGraph adds one."""
 
 
 def require_hooks(position: "Position | None") -> None:

@@ -55,6 +55,8 @@ def _task(call: PatchedCall) -> Iterator[None]:
     if step is None or (parent is None and OURS not in task.config[CONF]):
         yield
         return
+    if parent is None:
+        tool_calls.check_task(step)
     try:
         with TrackedTask(step, task, parent).watched():
             yield

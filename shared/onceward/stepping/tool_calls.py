@@ -16,8 +16,16 @@ from onceward.effects.spec import EffectSpec
 from onceward.errors import NotApplied, OncewardError, Unstorable, causes, make_final, why_final
 from onceward.graphs.tool_names import ToolNames
 from onceward.state.codec import decode, encode, fingerprint
-from onceward.stepping.task_tracking import TaskPosition, inside, made_progress, nearest, restart, stepping
-from onceward.stepping.tool_kinds import ToolKind, kind_of, needing_approval, warn_of_unknown
+from onceward.stepping.task_tracking import (
+    StepTasks,
+    TaskPosition,
+    inside,
+    made_progress,
+    nearest,
+    restart,
+    stepping,
+)
+from onceward.stepping.tool_kinds import ToolKind, kind_of, needing_approval, uses_mcp, warn_of_unknown
 from onceward.storage.ports import MAX_COMMIT_BYTES
 
 if TYPE_CHECKING:
@@ -48,7 +56,7 @@ def number_calls(call: "PatchedCall") -> Iterator[None]:
 def whole_call(call: "PatchedCall") -> Iterator[None]:
     """One tool call of a ToolNode, with its middleware. Once it has finished, it never runs again."""
     step, outer = stepping.get(), here.get()
-    asked = call.args[1]
+    node, asked = call.args[:2]
     index = nearest(outer).tool_calls.get(id(asked)) if step and outer else None
     if step is None or outer is None or index is None:
         yield
@@ -58,6 +66,8 @@ def whole_call(call: "PatchedCall") -> Iterator[None]:
     position.tool_call = asked["name"]
     result = _StoredResult(position, asked)
     with position.awaited(), inside(step, position):
+        if asked["name"] in needing_approval(node):
+            require_hooks(position)  # only `one_try` makes it an effect, so that cannot be left to check
         call.result = result.recall()
         try:
             yield
@@ -175,6 +185,12 @@ def tool_run(call: "PatchedCall") -> Iterator[None]:
         if kind is ToolKind.UNMARKED and position and not _may_run_again(tool, error, position):
             make_final(error, tools.not_run_again(tool.name))
         raise
+
+
+def check_task(step: StepTasks) -> None:
+    """A node may call a named or an MCP tool itself. If `tool_run` were bypassed, nothing would see that."""
+    if ToolNames.of(step.prepared.graphs.config).effects or uses_mcp():
+        require_hooks(None)
 
 
 def _kind(tool: Any, needs_approval: bool) -> ToolKind:

@@ -21,7 +21,7 @@ from onceward.graphs.tool_names import ToolNames
 log = logging.getLogger("onceward")
 
 _APPROVALS_MODULE = "langchain.agents.middleware.human_in_the_loop"
-_MCP_MODULES = ("langchain_mcp_adapters.", "langchain.mcp.")
+_MCP_MODULES = ("langchain_mcp_adapters", "langchain.mcp")
 _SAFE_HINTS = ("readOnlyHint", "idempotentHint", "read_only_hint", "idempotent_hint")
 _WRAPPING_MODULES = ("langchain.", "langsmith.")
 
@@ -44,6 +44,10 @@ def kind_of(tool: BaseTool, names: ToolNames, *, needs_approval: bool) -> ToolKi
         safe = any(hints.get(hint) is True for hint in _SAFE_HINTS)
         return ToolKind.REPEATABLE if safe else ToolKind.CONSEQUENTIAL
     return ToolKind.UNMARKED
+
+
+def uses_mcp() -> bool:
+    return any(module in sys.modules for module in _MCP_MODULES)
 
 
 def _mcp_hints(tool: BaseTool) -> dict[str, Any] | None:
