@@ -229,7 +229,7 @@ def test_new_input_restores_an_archived_thread(world):
     [
         ("invoices", 1, ["sent order 1"], {"act": 1}),
         ("invoices", 7, ["sent order 7"], {"act": 1}),
-        ("cached", 7, [49], {}),
+        ("cached", 7, [49], {"square": 1}),  # nothing says which graph or code made an old result
         ("cached", 8, [64], {"square": 1}),
     ],
 )

@@ -11,35 +11,35 @@ from langgraph.cache.base import BaseCache, FullKey, Namespace
 from onceward.errors import Unstorable
 from onceward.state import codec
 from onceward.storage.envelope import pack, unpack
-from onceward.storage.keys import digest, escape
+from onceward.storage.keys import digest
+from onceward.storage.layout import EXPIRING_CACHE_LANE, cache_part
 from onceward.storage.ports import Clock, Delete, KeyRange, Put, Row, Store
 from onceward.storage.transactions import commit_in_batches
-
-_EXPIRING = "cache/expiring"
 
 
 def remove_expired(store: Store, now: float, *, limit: int = 1000) -> int:
     """Delete up to `limit` expired entries of every cache. Losing one that was just set again is a miss."""
-    expired = store.scan([_EXPIRING], limit=limit, up_to=int(now))
+    expired = store.scan([EXPIRING_CACHE_LANE], limit=limit, up_to=int(now))
     commit_in_batches(store, [Delete(KeyRange(entry.part, entry.key)) for entry in expired])
     return len(expired)
 
 
 class DurableCache(BaseCache[Any]):
-    """Caches with different `name`s share nothing."""
+    """Caches with different `name`s share nothing. An entry that another `version` made is a miss."""
 
-    def __init__(self, store: Store, clock: Clock | None = None, *, name: str = "") -> None:
+    def __init__(self, store: Store, clock: Clock | None = None, *, name: str, version: str) -> None:
         super().__init__()
         self._store = store
         self._clock = clock or Clock()
-        self._part = f"cache/{escape(name)}"
+        self._part = cache_part(name)
+        self._version = version
 
     def get(self, keys: Sequence[FullKey]) -> dict[FullKey, Any]:
         wanted = {_key(namespace, key): (tuple(namespace), key) for namespace, key in keys}
         found: dict[FullKey, Any] = {}
         for row in self._store.read([KeyRange(self._part, key) for key in wanted]) if wanted else ():
-            expires, data = unpack(row.value, tuple[float | None, bytes])
-            if expires is None or self._clock.now() < expires:
+            expires, data, version = unpack(row.value, tuple[float | None, bytes, str])
+            if version == self._version and (expires is None or self._clock.now() < expires):
                 with suppress(Unstorable):  # cached before a deploy changed its class: compute it again
                     found[wanted[row.key]] = codec.decode(data, name="cached result")
         return found
@@ -49,9 +49,13 @@ class DurableCache(BaseCache[Any]):
         for (namespace, key), (value, ttl) in pairs.items():
             expires = None if ttl is None else self._clock.now() + ttl
             data = codec.encode(value, name=f"cached result of {'.'.join(namespace[-1:])}")
-            row = Row(self._part, _key(namespace, key), pack((expires, data)))
+            row = Row(self._part, _key(namespace, key), pack((expires, data, self._version)))
             puts.append(
-                Put(row if expires is None else row._replace(lane=_EXPIRING, rank=math.ceil(expires)))
+                Put(
+                    row
+                    if expires is None
+                    else row._replace(lane=EXPIRING_CACHE_LANE, rank=math.ceil(expires))
+                )
             )
         commit_in_batches(self._store, puts)
 

@@ -150,6 +150,7 @@ def deliveries_lane(channel: str) -> str:
 ARCHIVE_TASKS, ARCHIVE_UNWANTED = "a/tasks", "a/unwanted"
 CONSOLE = "console"
 EXPIRING_CACHE_LANE = "cache/expiring"
+EXPIRING_MEMORY_LANE, MEMORY_OWNERS = "memory/expiring", "memory-owners"
 SAVER_PARTS, SAVER_THREADS_LANE = "saver/", "saver/threads"
 
 
@@ -159,6 +160,10 @@ def saver_run_lane(run: object) -> str:
 
 def memory_part(name: str) -> str:
     return f"memory/{escape(name)}"
+
+
+def own_memory_part(memory_id: str) -> str:
+    return f"memory-own/{memory_id}"
 
 
 def cache_part(name: str) -> str:
