@@ -100,7 +100,7 @@ def test_a_write_that_races_a_move_lands_in_the_new_memory(store):
 
 def test_the_apps_store_is_that_of_its_graphs_when_they_have_only_one(store):
     run(store, grouped("ab"), "a", "k")
-    assert keys_of(app_of(store, **grouped("ab")).store.search(HOME)) == ["k"]
+    assert keys_of(app_of(store, **grouped("ab")).worker.prepared.stores.default().search(HOME)) == ["k"]
     assert app_of(store, **grouped("ab", "c")).store.search(HOME) == []
 
 
@@ -133,7 +133,7 @@ def test_a_graphs_own_database_store_is_used_as_it_is(store):
 
     assert run(store, {"g": graph_of(node, store=theirs)}, "g", "k") == ["k"]
     assert (texts(theirs), texts(shared(store))) == ({"k": "k"}, {})
-    assert app_of(store, g=graph_of(store=theirs)).store is theirs
+    assert app_of(store, g=graph_of(store=theirs)).worker.prepared.stores.default() is theirs
     theirs.conn.close()
 
 
