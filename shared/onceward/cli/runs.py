@@ -141,7 +141,7 @@ def list_threads(metadata: dict[str, Any] | None, status: tuple[str, ...], limit
 @graph_option
 @output.json_option
 def resume(thread: str, pairs: tuple[str, ...], answers: dict[str, Any] | None, **options: Any) -> None:
-    """Answer THREAD's questions, or pass its breakpoint, and work until it rests again.
+    """Answer THREAD's questions, or pass its breakpoint, and work until it ends or waits again.
 
     An answer names its question's id, so typing the command twice cannot answer the next question.
     """
@@ -176,7 +176,7 @@ def _answer(text: str) -> Any:
 @graph_option
 @output.json_option
 def retry(thread: str, **options: Any) -> None:
-    """Continue THREAD's dead run from its last step, and work until it rests. Effects keep their keys."""
+    """Continue THREAD's dead run from its last step, and work on it. Effects keep their keys."""
     _continue(thread, lambda app, **how: app.retry(thread, **how), **options)
 
 
