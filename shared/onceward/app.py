@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Unpack
@@ -13,6 +13,7 @@ from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.topic import in_process
 from onceward.graphs.registry import Graphs
 from onceward.runs import commands, upgrade, views, wakeups
+from onceward.runs.adoption import Adoption
 from onceward.runs.commands import Actor, RunCommand, Signature, Verdict
 from onceward.runs.queries import Queries
 from onceward.runs.submit import Submission, submit
@@ -61,8 +62,9 @@ class App:
         self.backend = connect(self.settings, backend)
         if backend is None:
             self.backend = in_process(self.backend, self.prepare)
-        self.queries = Queries(self.backend, self.prepare)
-        self.threads = Threads(self.backend)
+        self.adoption = Adoption(self.backend, graphs, lambda: self.worker.prepared)
+        self.queries = Queries(self.backend, self.prepare, self.adoption.before_read)
+        self.threads = Threads(self.backend, self.adoption)
         self._archiver = Archiver(self.backend, lambda thread_id: self.dead_letters.erase(thread_id))
         self._lock = threading.RLock()
         self._worker: Worker | None = None
@@ -95,9 +97,7 @@ class App:
             if_busy=if_busy,
             group=group,
         )
-        thread, number = self._archiver.adding_to(
-            submission.thread_id, lambda: submit(self.backend, submission)
-        )
+        thread, number = self._add(submission, partial(submit, self.backend))
         run = self._view(thread, number)
         if number == thread.head.run.number:
             wakeups.announce(thread)
@@ -228,10 +228,7 @@ class App:
     def start(self, graph: str, input: Any, **options: Any) -> Run:
         """`submit`, and run the first step in this call."""
         self.worker.prepared(graph)
-        submission = Submission.of(graph, input, **options)
-        return self._view(
-            *self._archiver.adding_to(submission.thread_id, lambda: self.worker.start(submission))
-        )
+        return self._view(*self._add(Submission.of(graph, input, **options), self.worker.start))
 
     def hand_over(self) -> None:
         """Stop taking work and release this process's leases, so that other workers go on at once."""
@@ -260,6 +257,7 @@ class App:
 
     def delete(self, thread_id: str) -> None:
         """Erase a finished thread from every store. Its requests and business keys still cannot repeat."""
+        self.adoption.before_delete(thread_id)
         self._archiver.delete(thread_id)
 
     def migrate(self, threads: bool = False) -> upgrade.Upgraded | None:
@@ -289,8 +287,12 @@ class App:
 
     @cached_property
     def store(self) -> "BaseStore":
-        """The graphs' long-term memory."""
-        return self.worker.prepared.stores.shared()
+        """The graphs' long-term memory: the store that they all use, or else that of the graphs with none."""
+        return self.worker.prepared.stores.default()
+
+    def store_for(self, graph: str) -> "BaseStore":
+        """The long-term memory that this graph runs with."""
+        return self.worker.prepared.stores.of(graph)
 
     @property
     def worker(self) -> "Worker":
@@ -307,6 +309,13 @@ class App:
         from onceward.workers.polling import Poller
 
         return Poller(self.worker, lambda: self.sweep(self.settings.lease_seconds))
+
+    def _add(
+        self, submission: Submission, add: Callable[[Submission], tuple[Thread, int]]
+    ) -> tuple[Thread, int]:
+        """A thread's history is fetched first, from the graph's own checkpointer or from the archive."""
+        self.adoption.before_submit(submission)
+        return self._archiver.adding_to(submission.thread_id, lambda: add(submission))
 
     def _perform(
         self,

@@ -23,6 +23,7 @@ COMMANDS = {
     "cancel": ("runs", "cancel", "Cancel a run."),
     "dead-letters": ("dead_letters", "dead_letters", "See what needs a person, and put it right."),
     "breakers": ("breakers", "breakers", "Show and control circuit breakers and learned repairs."),
+    "import": ("adopt", "import_threads", "Copy the threads of a graph's own checkpointer."),
     "archive": ("archive", "archive", "Move old threads and history to the archive."),
     "restore": ("archive", "restore", "Bring a thread back from the archive."),
     "delete": ("archive", "delete", "Erase a thread from every store."),

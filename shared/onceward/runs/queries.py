@@ -1,7 +1,7 @@
 """Every question that an interface asks about runs. The answers are views, never rows."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from typing import Literal
 
@@ -34,17 +34,18 @@ _PAGE = 500
 
 
 class Queries:
-    """`app.queries`. Nothing here writes, or needs LangGraph until a value is read."""
+    """`app.queries`. Nothing here writes, except that asking for a thread may adopt it."""
 
     statuses = STATUSES
 
-    def __init__(self, backend: Backend, prepare: Prepare) -> None:
-        self._backend, self._store, self._prepare = backend, backend.store, prepare
+    def __init__(self, backend: Backend, prepare: Prepare, adopt: Callable[[Thread], None]) -> None:
+        self._backend, self._store, self._prepare, self._adopt = backend, backend.store, prepare, adopt
 
     def thread(self, thread_id: str) -> Thread:
         """The thread's stored form, freshly read. It is for the runtime: interfaces use the views."""
         thread = Thread(self._backend, checked_id(thread_id, "thread_id"))
         thread.load()
+        self._adopt(thread)
         if thread.head.archived:
             raise Archived(thread.id)
         return thread

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from onceward.runs import threads
+from onceward.runs.adoption import Adoption
 from onceward.runs.model import Order
 from onceward.runs.threads import ThreadInfo
 from onceward.storage.ports import Backend
@@ -13,6 +14,7 @@ from onceward.storage.ports import Backend
 @dataclass(frozen=True)
 class Threads:
     _backend: Backend
+    _adoption: Adoption
 
     def create(
         self,
@@ -21,15 +23,19 @@ class Threads:
         if_exists: Literal["raise", "do_nothing"] = "raise",
     ) -> ThreadInfo:
         """Make a thread with no run. `submit` makes one too, so this is needed only to come first."""
+        if thread_id is not None:
+            self._adoption.before_use(thread_id)
         return threads.create(self._backend, thread_id, metadata, if_exists)
 
     def get(self, thread_id: str) -> ThreadInfo:
+        self._adoption.before_use(thread_id)
         return threads.get(self._backend, thread_id)
 
     def update(
         self, thread_id: str, metadata: Mapping[str, Any] | None = None, remove: Iterable[str] = ()
     ) -> ThreadInfo:
         """Set these keys of the thread's metadata, and remove those. The others stay."""
+        self._adoption.before_use(thread_id)
         return threads.update(self._backend, thread_id, metadata, remove)
 
     def search(
