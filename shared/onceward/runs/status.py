@@ -4,7 +4,7 @@ import json
 import traceback
 
 from onceward.effects.journal import note_row
-from onceward.errors import Fatal, NotApplied, Unstorable
+from onceward.errors import Fatal, NotApplied, Unstorable, why_final
 from onceward.runs import outbox
 from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, Status
 from onceward.runs.thread import Change
@@ -19,13 +19,14 @@ _DIALOGUE_BYTES = 16 * 2**20  # they lie in the head, of which one commit can ho
 
 def failure_of(error: BaseException, node: str | None, at: float, kind: str = "retries_exhausted") -> str:
     fatal = error if isinstance(error, Fatal) else None
+    why = why_final(error)
     details = fatal.details if fatal else {}
     if len(text := json.dumps(details, default=str)) > _DETAILS_BYTES:
         details = {"clipped": clip(text, _DETAILS_BYTES)}
     failure = Failure(
         kind=fatal.kind if fatal else "not_applied" if isinstance(error, NotApplied) else kind,
         cause=clip((fatal and fatal.cause) or type(error).__name__ + (f" in {node}" if node else ""), 500),
-        message=clip(str(error)) if fatal else describe(error),
+        message=(clip(str(error)) if fatal else describe(error)) + (f" ({why})" if why else ""),
         node=node,
         at=at,
         traceback="" if fatal else clip("".join(traceback.format_tb(error.__traceback__, limit=-4)), 2000),

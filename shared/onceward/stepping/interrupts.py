@@ -13,6 +13,7 @@ from langgraph.errors import GraphInterrupt, is_invalid_resume
 from onceward.effects.model import digest
 from onceward.effects.position import Position
 from onceward.state.codec import decode, encode
+from onceward.stepping.adopted_pause import AdoptedPause
 from onceward.stepping.contract import PendingInterrupt
 from onceward.util.text import describe
 
@@ -23,7 +24,10 @@ deadline: ContextVar[tuple[float, bytes] | None] = ContextVar("onceward_deadline
 class StepInterrupts:
     """The questions and answers of one step."""
 
-    def __init__(self, checkpoint_id: str, answers: Mapping[str, bytes]) -> None:
+    def __init__(
+        self, checkpoint_id: str, answers: Mapping[str, bytes], adopted: AdoptedPause | None
+    ) -> None:
+        self.adopted = adopted
         self._checkpoint_id = checkpoint_id
         self._answers = answers
         self._asked: dict[Position, tuple[str, tuple[float, bytes] | None]] = {}
@@ -31,7 +35,9 @@ class StepInterrupts:
         self.rejected: dict[str, str] = {}
 
     def ask(self, position: Position) -> None:
-        question = digest(self._checkpoint_id, position.path, position.nth("interrupt"))
+        nth = position.nth("interrupt")
+        question = self.adopted.question_id(position, nth) if self.adopted else None
+        question = question or digest(self._checkpoint_id, position.path, nth)
         self._asked[position] = question, deadline.get()
 
     def answer(self, position: Position) -> list[Any]:

@@ -23,7 +23,8 @@ from onceward.state.snapshot import (
     has_live_values,
     header_of,
 )
-from onceward.stepping import partial_step
+from onceward.stepping import partial_step, patches
+from onceward.stepping.adopted_pause import AdoptedPause
 from onceward.stepping.capture import capture, header, restore_untracked
 from onceward.stepping.checkpointer import StepCheckpointer, writes_by_id
 from onceward.stepping.contract import Cursor, FinishedStep, StepOwner, UnfinishedStep
@@ -251,7 +252,7 @@ class _Stepper:
         loop, owner = self.loop, self.owner
         self.progress = StepProgress(owner.snapshot, owner.saver)
         self.checkpointer.reset(self.progress)
-        questions = StepInterrupts(loop.checkpoint["id"], owner.answers)
+        questions = StepInterrupts(loop.checkpoint["id"], owner.answers, AdoptedPause.of(owner.snapshot))
         step = StepTasks(
             owner.journal, questions, self.prepared, self.checkpointer, self.progress, owner.saver
         )
@@ -277,11 +278,13 @@ class _Stepper:
             pass
         except Exception as error:  # a handler's failure can surface as that of the node that it handled
             if not any(step.ended.values()):
+                patches.verify()  # tasks that were never tracked end like this
                 return UnfinishedStep(error=error, suspended=owner.suspended)
         finally:
             stepping.reset(token)
         lost = [task.name for task in ready if task_name(task) not in step.ended]
         if lost:  # a step with a task unaccounted for must never commit
+            patches.verify()
             return UnfinishedStep(
                 error=RuntimeError("the task was cancelled"), node=lost[0], suspended=owner.suspended
             )

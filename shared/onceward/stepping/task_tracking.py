@@ -17,8 +17,8 @@ from langgraph.types import PregelExecutableTask, PregelTask
 
 from onceward.effects.journal import Journal, under
 from onceward.effects.model import Path
-from onceward.effects.position import Blocked, Position, RootTask, diverged, here
-from onceward.errors import Fatal, Halt, LeaseLost, Postponed, Unstorable, is_final
+from onceward.effects.position import Blocked, HookBypassed, Position, RootTask, diverged, here
+from onceward.errors import Halt, LeaseLost, Postponed, Unstorable, is_final
 from onceward.stepping.checkpointer import StepCheckpointer
 from onceward.stepping.contract import Saver
 from onceward.stepping.interrupts import StepInterrupts
@@ -232,7 +232,7 @@ class TrackedTask:
         graph: RunningGraph | None = task.config[CONF].get(GRAPH)
         if graph is None or task.id not in graph.loop.tasks:
             assert parent is not None
-            parent.block(Fatal("LangGraph ran a subgraph on a loop other than Onceward's"))
+            parent.block(HookBypassed("a subgraph ran on a loop other than Onceward's"))
         self._graph, self._path = graph, graph.path_of(task)
         if parent:
             self._root = parent.task
@@ -247,6 +247,9 @@ class TrackedTask:
 
     def _number_namespace(self) -> int:
         position = nearest(here.get() or self._position)
+        adopted = self._step.questions.adopted
+        if adopted and self._task.id in adopted.subgraphs:
+            return adopted.namespace_number(position, self._task.id, self._next_namespace)
         if position.first_subgraph is None:
             return int(self._next_namespace())
         return position.first_subgraph + position.nth("namespace")

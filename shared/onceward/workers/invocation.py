@@ -11,7 +11,7 @@ from onceward.effects.journal import Journal
 from onceward.effects.model import journal_prefix, read_effects, writes
 from onceward.effects.position import Blocked
 from onceward.errors import LeaseLost, OncewardError, Postponed, Unstorable
-from onceward.runs import transitions
+from onceward.runs import adoption, transitions
 from onceward.runs.model import RunInput, Slot, input_key
 from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
@@ -69,6 +69,9 @@ class Invocation:
                 opened = stack.enter_context(
                     found.opened(self.thread_id, options, self.run_id, self._goes_on)
                 )
+                if not self.snapshot and (old_state := adoption.catch_up(opened, self.thread)):
+                    self.lease.commit(old_state)
+                    self.snapshot = self.thread.state().snapshot
             except Exception as error:
                 return self._store_unfinished(UnfinishedStep(error=error, suspended=self.suspended))
             stack.enter_context(reading_for(opened.graph))

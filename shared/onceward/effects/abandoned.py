@@ -1,0 +1,61 @@
+"""The effects of work that a thread's state does not show.
+
+A cancel drops its run's unfinished step. A rollback, an edit or a regenerate drops whole steps. What those
+did to the world stands, and the graph, which no longer knows of it, is likely to ask for it again.
+"""
+
+from collections.abc import Sequence
+
+from msgspec import Struct
+
+from onceward.effects.model import MEMO, EffectRecord, effects_in, journal_prefix
+from onceward.storage.envelope import pack
+from onceward.storage.ports import KeyRange, Row, Store, new_version
+
+_BRANCHES_KEPT = 100
+
+
+class Branch(Struct, array_like=True, frozen=True):
+    """From this step of this run, to the end of `last_run`."""
+
+    run: int
+    step: int
+    last_run: int
+
+    def key_range(self, part: str) -> KeyRange:
+        return KeyRange(part, journal_prefix(self.run, self.step), journal_prefix(self.last_run + 1))
+
+
+def with_branch(branches: Sequence[Branch], new: Branch) -> list[Branch]:
+    """A new branch reaches to the thread's latest run, so it covers those that begin after it does."""
+    earlier = [each for each in branches if (each.run, each.step) < (new.run, new.step)]
+    return [*earlier, new][-_BRANCHES_KEPT:]
+
+
+def taken_row(part: str, record: EffectRecord) -> Row:
+    """Says that the thread's state shows this effect after all. Inserting it twice is a conflict."""
+    key = f"{journal_prefix(record.run, record.step)}{MEMO}taken-{record.id}"
+    return Row(part, key, pack(b""), new_version())
+
+
+class AbandonedEffects:
+    """As one step sees them. A thread that has abandoned nothing is never read."""
+
+    def __init__(self, store: Store, part: str, branches: Sequence[Branch]) -> None:
+        self._store, self._part, self._branches = store, part, branches
+        self._by_name: dict[str, list[EffectRecord]] | None = None
+
+    def named(self, name: str) -> list[EffectRecord]:
+        """Those that were applied and have not stood for a new call yet, and those that are in doubt."""
+        if self._branches and (by_name := self._by_name) is None:
+            rows = self._store.read([branch.key_range(self._part) for branch in self._branches])
+            keys, by_name = {row.key for row in rows}, {}
+            for record in effects_in(rows):
+                applied = record.state == "applied" and taken_row(self._part, record).key not in keys
+                if applied or record.in_doubt:
+                    by_name.setdefault(record.name, []).append(record)
+            self._by_name = by_name
+        return (self._by_name or {}).get(name, [])
+
+    def read_again(self) -> None:
+        self._by_name = None
