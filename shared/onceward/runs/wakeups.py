@@ -37,6 +37,7 @@ def sweep(backend: Backend, grace: float) -> Swept:
 
     It also upgrades some of the threads that an earlier release wrote.
     """
+    from onceward.state.memory.items import remove_expired_items
     from onceward.state.node_cache import remove_expired
 
     now, woken, published = backend.clock.now(), 0, 0
@@ -52,6 +53,7 @@ def sweep(backend: Backend, grace: float) -> Swept:
     while page := [KeyRange(entry.part, entry.key) for entry in islice(unsent, _PAGE)]:
         published += outbox.publish(backend, sorted(backend.store.read(page), key=lambda row: row.rank))
     remove_expired(backend.store, now)
+    remove_expired_items(backend.store, now)
     upgrade(backend, _UPGRADE_SECONDS if backend.queue else _UPGRADE_SECONDS_IN_A_WORKER)
     if failed:
         raise failed

@@ -94,7 +94,7 @@ class Poller:
             other.result()
 
     def _graphs(self) -> set[str]:
-        return set(self.worker.graphs) - self._broken
+        return self.worker.graphs.stored_names() - self._broken
 
     def _ours(self, graph: str, part: str, rank: int) -> bool:
         if graph in self.worker.graphs and graph not in self._broken:
