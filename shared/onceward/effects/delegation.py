@@ -83,24 +83,29 @@ class _Reading:
         return isinstance(part, BaseChatModel) or _is_inert(part)
 
     def _function(self, function: FunctionType, owner: Any = None) -> bool:
+        if function.__name__ in _AGENT_MAKERS and function.__module__.partition(".")[0] in _FRAMEWORKS:
+            self._makes_agent = True
+            return True
         package = function.__globals__.get("__name__", "").partition(".")[0]
         if package in _HARMLESS_MODULES | {"asyncio"}:
             return function.__name__ not in _ACTING_NAMES
         held = [*_closure(function), *(function.__defaults__ or ())]
         held += (function.__kwdefaults__ or {}).values()
+        if package == "onceward":
+            return function.__name__ in ("sleep", "interrupt")
         if package in _FRAMEWORKS:
-            # A framework's own tool that holds graphs, as deepagents' `task` does, only runs them.
-            self._makes_agent |= function.__name__ in _AGENT_MAKERS
-            for part in held:
-                self.is_harmless(part)
-            return package != "onceward" or function.__name__ in ("sleep", "interrupt")
+            harmless = [self.is_harmless(part) for part in held]
+            # deepagents' `task` tool holds much besides its graphs, but only runs them.
+            return all(harmless) or package == "deepagents"
         codes = list(_codes(function.__code__))
         names = {name for code in codes for name in code.co_names}
         if names & _ACTING_NAMES or any(map(_reaches_out, codes)):
             return False
         held += [function.__globals__[name] for name in _globals(codes) if name in function.__globals__]
         if owner is not None:
-            held += [getattr(owner, name) for name in names if name in dir(owner) and name[:2] != "__"]
+            held += [
+                getattr(owner, name) for name in names if name in dir(owner) and name not in dir(BaseTool)
+            ]
         # An argument may be a client too, which shows only in the methods that are called on it.
         known = _HARMLESS_METHODS.union(*map(dir, [*held, owner]))
         return _methods_called(codes) <= known and all(map(self.is_harmless, held))
