@@ -12,6 +12,7 @@ from langgraph.config import get_config, get_store
 from langgraph.store.base import PutOp
 from langgraph.store.memory import InMemoryStore
 from langgraph.store.sqlite import SqliteStore as TheirStore
+from langgraph.types import interrupt
 
 from onceward.errors import Refused
 from onceward.state.memory.store import open_store
@@ -119,6 +120,8 @@ def test_background_work_outlives_its_run_but_not_a_cancel(store):
         if state["given"] == "cancelled in its node":
             in_a_bare_thread(world.app().cancel, state["given"])
         if state["given"] == "cancelled later":
+            interrupt("Go on?")
+        if state["given"] == "failed":
             raise ConnectionError
 
     def reflect(thread):
@@ -126,13 +129,13 @@ def test_background_work_outlives_its_run_but_not_a_cancel(store):
         stores[0].put(HOME, thread, {})
 
     world, stores, configs = World(store, {"g": graph_of(node)}), [], {}
-    for thread in ("cancelled in its node", "done", "cancelled later"):
+    for thread in ("cancelled in its node", "done", "cancelled later", "failed"):
         world.queue.items.clear()
         world.app().submit("g", {"given": thread}, thread_id=thread)
         world.app().invoke(world.take())
     world.app().cancel("cancelled later")
     in_a_bare_thread(reflect, "done")
-    for thread in ("cancelled in its node", "cancelled later"):
+    for thread in ("cancelled in its node", "cancelled later", "failed"):
         with pytest.raises(Refused, match="cancelled or taken over"):
             in_a_bare_thread(reflect, thread)
     assert [item.key for item in durable(store).search(HOME)] == ["done"]

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import Any, Protocol, cast
 
 from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.store.base import BaseStore, Op, PutOp
 from langgraph.store.memory import InMemoryStore
 
@@ -29,10 +30,10 @@ class _Lease(Protocol):
 
 
 class _TaskWriter:
-    def __init__(self, position: Position) -> None:
-        self._position = position
+    def __init__(self, position: Position, caller: "_TaskWriter | None") -> None:
+        self._position, self._caller = position, caller
         self._lease = cast(_Lease, position.task.journal.fence)
-        self._ended_in_time = False
+        self._finished = False
 
     @property
     def database(self) -> Store:
@@ -40,26 +41,34 @@ class _TaskWriter:
 
     def commit(self, mutations: Sequence[Mutation]) -> None:
         try:
-            (self._lease.write_background if self._ended_in_time else self._lease.write)(mutations)
+            (self._lease.write_background if self._in_background() else self._lease.write)(mutations)
         except LeaseLost as lost:
             if not self._position.over:
                 self._position.stop(lost, block=True)
             # There is no task left to stop, and a halt would end the thread of a background executor.
-            raise Refused("the memory was not written: its step was cancelled or taken over") from None
+            raise Refused(
+                "the memory was not written: its step failed, was cancelled or taken over"
+            ) from None
 
     def check(self) -> None:
         self.commit(_NO_CHANGE)
 
-    def end(self) -> None:
+    def finish(self) -> None:
         """Work that the task leaves running may go on writing, if the task itself kept the lease."""
-        self._ended_in_time = self._lease.held
+        self._finished = self._lease.held
+
+    def _in_background(self) -> bool:
+        return self._finished or (self._caller is not None and self._caller._in_background())
 
 
 @contextmanager
 def fenced_memory(config: RunnableConfig, position: Position) -> Iterator[None]:
     """Around one attempt of a task. It changes `config` in place."""
-    task, values = _TaskWriter(position), config[CONF]
-    values[writer.CONFIG_KEY] = task
+    values = config[CONF]
+    caller = values.get(writer.CONFIG_KEY) if position.parent else None
+    if caller and caller._position.path == position.path:  # an earlier attempt left it in the config
+        caller = caller._caller
+    task = values[writer.CONFIG_KEY] = _TaskWriter(position, caller)
     runtime = values[CONFIG_KEY_RUNTIME]
     store = runtime.store._wrapped if type(runtime.store) is _TaskStore else runtime.store
     if store is not None and not isinstance(store, InMemoryStore):
@@ -67,9 +76,13 @@ def fenced_memory(config: RunnableConfig, position: Position) -> Iterator[None]:
     token = writer.writing.set(task)
     try:
         yield
+    except (GraphInterrupt, ParentCommand):
+        task.finish()
+        raise
+    else:
+        task.finish()
     finally:
         writer.writing.reset(token)
-        task.end()
 
 
 class _TaskStore:
