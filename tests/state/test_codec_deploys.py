@@ -180,6 +180,12 @@ def test_a_removed_field_is_kept_and_does_not_block_a_later_addition(kind):
     assert vars(load(data)) == {"a": 1, "c": 2}
 
 
+def test_a_users_class_is_checked_though_its_base_is_an_sdks():
+    head = "import openai\nclass Order(openai.BaseModel):"
+    with pytest.raises(Unstorable, match="'cents'"):
+        across(f"{head} cents: int = 0", f"{head} amount: int = 0", cents=5)
+
+
 SCRIPT = """
 import enum, pathlib, pydantic
 from typing import *

@@ -23,6 +23,7 @@ from numpy.testing import assert_equal
 import onceward
 from onceward.errors import Refused, Unstorable
 from onceward.state.codec import decode, encode, fingerprint, to_json
+from onceward.state.codec.fields import signature_of
 from tests.state.test_codec import Box, carried
 
 PADDED = np.dtype([("a", "u1"), ("b", ">f8", (2,)), (("title", "c"), [("d", "O"), ("e", "U2")])], align=True)
@@ -189,6 +190,10 @@ def test_readable_forms():
     ]
 
 
+def test_a_huge_array_is_shown_as_numpy_abbreviates_it():
+    assert to_json(np.zeros(2_000_000, "u1")).startswith("array([0, 0, 0, ..., 0, 0, 0]")
+
+
 IMPORTS = """
 import sys
 from onceward.state.codec import *
@@ -244,6 +249,12 @@ def test_what_a_providers_client_returns_is_stored():
     for reply in replies:
         assert (type(carried(reply)), carried(reply)) == (type(reply), reply)
         assert "Oslo" in json.dumps(to_json(reply))
+
+
+def test_an_sdks_reply_is_never_validated():
+    """Version 0.1 stored such replies too, and the SDK keeps what it does not expect."""
+    reply = openai.types.CompletionUsage.model_construct(total_tokens="many")
+    assert carried(reply).total_tokens == "many" and signature_of(type(reply)) is None
 
 
 @attrs.frozen

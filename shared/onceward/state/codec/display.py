@@ -19,6 +19,7 @@ from onceward.state.codec.fields import fields_of
 from onceward.state.codec.forms import title
 
 _MAX_DEPTH = 100
+_MAX_ITEMS = 1_000_000  # of an array or a frame; as lists they take up to 30 times the memory
 _MAX_DIGITS_BITS = 14_000  # Python refuses to print an integer of more than 4,300 digits
 _EMPTY: tuple[Any, ...] = (None, {}, [])
 
@@ -48,7 +49,8 @@ def _readable(value: Any, around: set[int]) -> Any:
     if cls in taught.CLASSES:
         return _show(taught.dumped(value), around)
     if (library := kinds.library_module(cls)) and library.form_of(cls):
-        return _show(library.readable(value), around)
+        is_huge = getattr(value, "size", 0) > _MAX_ITEMS
+        return repr(value) if is_huge else _show(library.readable(value), around)
     if isinstance(value, enum.Enum):
         return _show(value.value, around)
     if isinstance(value, str | UserString):

@@ -11,7 +11,7 @@ from pydantic.dataclasses import rebuild_dataclass
 from pydantic.fields import FieldInfo
 
 from onceward.state.codec import hints
-from onceward.state.codec.forms import per_class
+from onceward.state.codec.forms import per_class, title
 from onceward.state.codec.reach import is_library
 
 # A signature has one mark for each field: a checksum of its name, then one of its name and type.
@@ -132,13 +132,12 @@ def _marks(cls: type) -> dict[str, bytes]:
 def signature_of(cls: Any) -> bytes | None:
     """None for a library's class, whose fields change with its releases and not with the user's intent.
 
-    An SDK that has its own `model_construct`, as OpenAI's does, never validated its replies to begin with.
+    SDKs built like OpenAI's and Anthropic's count too: they make their replies without validating them.
     """
     if is_library(cls.__module__) and not cls.__module__.startswith(("types", "abc")):
         return None  # `make_dataclass` says that its classes are from those two modules
-    if issubclass(cls, BaseModel) and any(
-        "model_construct" in vars(base) and not is_library(base.__module__) for base in cls.__mro__
-    ):
+    sdk = cls.__module__.partition(".")[0] + ".BaseModel"
+    if any(title(base) == sdk and "model_construct" in vars(base) for base in cls.__mro__):
         return None
     return b"".join(_marks(cls).values()) or None
 
