@@ -1,6 +1,7 @@
 """Kills and freezes real workers while they call a receiver, then counts what the receiver applied.
 
 python -m benchmarks.kills --kills 1000 --freezes 100
+python -m benchmarks.kills --nested --kills 1000
 python -m benchmarks.kills --emulators --kills 200
 """
 
@@ -15,37 +16,41 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from pathlib import Path
 
-from benchmarks import provider, shop
+from benchmarks import agents, provider, shop
 from onceward import App
 from onceward.settings import Settings
 from onceward.storage.layout import run_lanes
 
 LONGEST_FREEZE = shop.SETTLE_AFTER - 1  # the condition of the look-up guarantee
-_KIND_OF = {"charge": "key", "ship": "lookup", "mail": "neither"}
+WORKLOADS = {False: shop, True: agents}
+_REPEATABLE = ("model", "unmarked")  # as in LangGraph, one that a kill cut off is made again
+_FOR_A_PERSON = ("neither", "approved")
 
 # Workers are forked from a parent that has done their imports, so a new one is ready at once.
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["benchmarks.shop", "onceward.app", "onceward.workers.worker", "onceward.workers.polling"]
+    ["benchmarks.agents", "onceward.app", "onceward.workers.worker", "onceward.workers.polling"]
 )
 
 
-def work(home):
+def work(home, nested):
     logging.disable(logging.WARNING)
-    app_at(home).work(threads=2)
+    app_at(home, nested).work(threads=2)
 
 
-def app_at(home):
-    return App({"shop": shop.graph}, settings=Settings(home=home, lease_seconds=0.6, retry_seconds=0.1))
+def app_at(home, nested):
+    workload = WORKLOADS[nested]
+    settings = Settings(home=home, lease_seconds=workload.LEASE_SECONDS, retry_seconds=0.1)
+    return App(workload.GRAPHS, settings=settings)
 
 
 class Embedded:
-    backlog = 60
-
-    def __init__(self, folder):
-        self.folder, self.app, self.workers = folder, app_at(folder), {}
+    def __init__(self, folder, nested):
+        self.folder, self.nested, self.app, self.workers = folder, nested, app_at(folder, nested), {}
+        self.backlog = 24 if nested else 60
 
     def __enter__(self):
         for _ in range(3):
@@ -57,8 +62,8 @@ class Embedded:
             worker.kill()
             worker.join()
 
-    def start(self, order, input):
-        self.app.submit("shop", input, thread_id=order)
+    def start(self, graph, order, input):
+        self.app.submit(graph, input, thread_id=order)
 
     def kill(self, pid, then):
         worker = self.workers.pop(pid)
@@ -87,7 +92,7 @@ class Embedded:
         return [slot.lease for slot in self.app.thread(order).head.run.slots if slot.lease]
 
     def _hire(self):
-        worker = _forks.Process(target=work, args=(self.folder,), daemon=True)
+        worker = _forks.Process(target=work, args=(self.folder, self.nested), daemon=True)
         worker.start()
         self.workers[worker.pid] = worker
 
@@ -98,8 +103,8 @@ class Emulated:
     def __init__(self, deployment):
         self.deployment, self.app = deployment, deployment.app
 
-    def start(self, order, input):
-        self.deployment.start("shop", input, order)
+    def start(self, graph, order, input):
+        self.deployment.start(graph, input, order)
 
     def kill(self, pid, then):
         (function,) = (each for each in self.deployment.functions if each.pid == os.getpgid(pid))
@@ -109,16 +114,17 @@ class Emulated:
 
 
 @contextmanager
-def emulated(folder):
+def emulated(folder, nested):
     from tests.support.stack import deployed
 
-    graphs = {"shop": f"{shop.__file__}:graph"}
+    graphs = {name: f"{WORKLOADS[nested].__file__}:{name}" for name in WORKLOADS[nested].GRAPHS}
     with deployed(graphs, folder, ONCEWARD_LEASE_SECONDS="3", ONCEWARD_RETRY_SECONDS="0.2") as deployment:
         yield Emulated(deployment)
 
 
 class Trial:
-    def __init__(self, fleet, receiver, armed, seed):
+    def __init__(self, fleet, workload, receiver, armed, seed):
+        self.workload = workload
         self.fleet, self.app, self.receiver, self.armed = fleet, fleet.app, receiver, armed
         self.port, self.rng = receiver.recv(), random.Random(seed)
         self.orders, self.counts = [], Counter()
@@ -132,6 +138,7 @@ class Trial:
             if self.rng.randrange(kills + freezes) < kills:
                 self.fleet.kill(pid, lambda: self.receiver.send("killed"))
                 self.counts[f"kills {moment}"] += 1
+                self.counts[f"kills in a call of the kind: {call.split()[0]}"] += 1
                 kills -= 1
             elif self.fleet.freeze(pid, call.split()[1], lambda: self.receiver.send("frozen"), self.rng):
                 self.counts["takeovers from a frozen worker"] += 1
@@ -147,53 +154,88 @@ class Trial:
             self.app.sweep(grace=10)
             left = [order for order in left if not self._attend(order)]
         ledger = shop.ask(self.port, verb="ledger")
-        self.counts.update({"runs": len(self.orders), "stuck runs": len(left), "effects": len(ledger)})
-        self.counts["duplicates"] = sum(len(receipts) - 1 for receipts in ledger.values())
-        self.counts.update({"lost effects": 0, **{f"needed a person: {kind}": 0 for kind in shop.KINDS}})
+        effects = [receipts for call, receipts in ledger.items() if not call.startswith(_REPEATABLE)]
+        self.counts.update({"runs": len(self.orders), "stuck runs": len(left), "effects": len(effects)})
+        self.counts["duplicates"] = sum(len(receipts) - 1 for receipts in effects)
+        self.counts.update({f"needed a person: {kind}": 0 for kind in shop.KIND_OF.values()})
         for order in set(self.orders).difference(left):
-            for kind, receipt in zip(shop.KINDS, self.app.get(order).values["receipts"], strict=True):
-                self.counts["lost effects"] += receipt not in ledger.get(f"{kind} {order}", ())
+            for call, receipt in self.workload.receipts(order, self.app.get(order).values).items():
+                self.counts["lost effects"] += receipt not in ledger.get(call, ())
+            for groups in self.workload.sequences(order):
+                self._count_repeats([[n for call in group for n in ledger.get(call, ())] for group in groups])
+        if again := sum(len(each) - 1 for call, each in ledger.items() if call.startswith(_REPEATABLE)):
+            self.counts["model and unmarked calls that were cut off, and made again"] = again
         return self.counts
+
+    def _count_repeats(self, groups):
+        """Receipts are numbered as they are given, so they show a call that came after its successor."""
+        for earlier, later in pairwise(groups):
+            self.counts["stored calls made again"] += sum(each > min(later, default=0) for each in earlier)
 
     def _next_call(self):
         patience = time.monotonic() + 180
         while time.monotonic() < patience:
             if self.app.backend.store.count(run_lanes(["running"]), limit=100) < self.fleet.backlog:
                 self.orders.append(order := f"order-{len(self.orders)}")
-                self.fleet.start(order, {"port": self.port, "order": order})
+                graph = self.rng.choice(list(self.workload.GRAPHS))
+                self.fleet.start(graph, order, self.workload.input_for(self.port, order))
+                self.counts[f"runs of {graph}"] += 1
+            for run in self.app.runs("waiting", limit=4):
+                self._attend(run.thread_id, settling=False)
             if self.receiver.poll(1 / self.fleet.backlog):
                 return self.receiver.recv()
         raise TimeoutError("the workers have stopped calling")
 
-    def _attend(self, order):
+    def _attend(self, order, *, settling=True):
         try:
             run = self.app.get(order)
         except LookupError:  # its start message is still on its way
             return False
-        if run.status == "dead":
-            self.counts[f"needed a person: {_KIND_OF[run.next[0]]}"] += 1
-            for effect in self.app.effects(order):
-                if effect.state in ("sending", "unknown"):
-                    receipt = shop.ask(self.port, verb="find", call=f"{_KIND_OF[effect.name]} {order}")
-                    self.app.settle(order, "applied" if receipt else "not_applied", result=receipt)
-            self.app.retry(order)
+        if run.status == "waiting":
+            self.app.resume(order, {each.id: {"decisions": [{"type": "approve"}]} for each in run.interrupts})
+        elif run.status == "dead" and settling:
+            self._settle(order, run)
         return run.status == "done"
 
+    def _settle(self, order, run):
+        doubts = [
+            (self.workload.KIND_OF[effect.name.rpartition(".")[2]], effect)
+            for effect in self.app.effects(order)
+            if effect.state in ("sending", "unknown")
+        ]
+        # The others are left to the runtime, unless they are why the run died.
+        doubts = [each for each in doubts if each[0] in _FOR_A_PERSON] or doubts
+        if "the worker died" in run.error:
+            doubts, why = [], "killed in every attempt"
+        else:
+            why = doubts[0][0] if doubts else "an error"
+        self.counts[f"needed a person: {why}"] += 1
+        if why == "an error":
+            print(f"{order}: {run.error}", file=sys.stderr)
+        for kind, effect in doubts:
+            receipt = shop.ask(self.port, verb="find", call=f"{kind} {effect.arguments['order']}")
+            self.app.settle(
+                order, "applied" if receipt else "not_applied", result=receipt, effect_id=effect.id
+            )
+        self.app.retry(order)
 
-def measure(kills, freezes=0, *, emulators=False, seed=0):
+
+def measure(kills, freezes=0, *, nested=False, emulators=False, seed=0):
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (ours, theirs), armed = _forks.Pipe(), _forks.Semaphore(0)
         receiver = _forks.Process(target=provider.serve, args=(theirs, armed, seed), daemon=True)
         receiver.start()
         stack.callback(receiver.kill)
-        trial = Trial(stack.enter_context((emulated if emulators else Embedded)(folder)), ours, armed, seed)
+        fleet = stack.enter_context((emulated if emulators else Embedded)(folder, nested))
+        trial = Trial(fleet, WORKLOADS[nested], ours, armed, seed)
         trial.strike(kills, freezes)
         return trial.finish()
 
 
 def failures(counts):
-    never = "duplicates", "lost effects", "stuck runs", "needed a person: key", "needed a person: lookup"
+    never = ["duplicates", "lost effects", "stuck runs", "stored calls made again"]
+    never += [f"needed a person: {why}" for why in ("key", "lookup", "an error", "killed in every attempt")]
     return {name: counts[name] for name in never if counts[name]}
 
 
@@ -201,15 +243,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--freezes", type=int, default=0, help="takeovers from a worker held by SIGSTOP")
+    parser.add_argument("--nested", action="store_true", help="run a supervisor with sub-agents in its tools")
     parser.add_argument("--emulators", action="store_true", help="kill the step functions of the stack")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if options.emulators and options.freezes:
-        parser.error("--freezes is for embedded workers")
+    if options.freezes and (options.emulators or options.nested):
+        parser.error("--freezes is for embedded workers and the flat graph")
     for name in [name for name in os.environ if name.startswith("ONCEWARD_")]:
         del os.environ[name]  # its dead letters must not reach a real alert channel
+    logging.disable(logging.ERROR)  # dead letters are counted, not announced
     began = time.monotonic()
-    counts = measure(options.kills, options.freezes, emulators=options.emulators, seed=options.seed)
+    counts = measure(**vars(options))
     for name, number in sorted(counts.items()):
         print(f"{number:7,} {name}")
     print(f"in {time.monotonic() - began:.0f} s")

@@ -10,6 +10,7 @@ from itertools import count
 
 ARRIVED, APPLIED, ANSWERED = "before the call was applied", "after it was applied", "just after the reply"
 _MOST_STRIKES = 2  # on one call: a step whose worker dies six times is rightly a dead letter
+_CHANCES = {"model": 0.08, "unmarked": 0.25}  # they come first and often, and would draw most of the strikes
 
 
 def serve(driver, armed, seed):
@@ -37,7 +38,8 @@ def serve(driver, armed, seed):
 
         def apply(self, pid, call, key):
             moment = None
-            if strikes[call] < _MOST_STRIKES and rng.random() < 0.5 and armed.acquire(False):
+            chance = _CHANCES.get(call.split()[0], 0.5)
+            if strikes[call] < _MOST_STRIKES and rng.random() < chance and armed.acquire(False):
                 strikes[call] += 1
                 (moment,) = rng.choices([ARRIVED, APPLIED, ANSWERED], [2, 5, 3])
             if moment == ARRIVED and self.hold(pid, call, moment) == "killed" and rng.random() < 0.7:

@@ -10,8 +10,8 @@ from langgraph.graph import START, StateGraph
 
 import onceward
 
-SETTLE_AFTER = 4
-KINDS = ("key", "lookup", "neither")
+LEASE_SECONDS, SETTLE_AFTER = 0.6, 4
+KIND_OF = {"charge": "key", "ship": "lookup", "mail": "neither"}
 
 
 def ask(port, **request):
@@ -50,6 +50,21 @@ def _node(effect):
     return effect.__name__, lambda state: {"receipts": [effect(state["port"], state["order"])]}
 
 
-graph = (
+shop = (
     StateGraph(Order).add_sequence(list(map(_node, (charge, ship, mail)))).add_edge(START, "charge").compile()
 )
+GRAPHS = {"shop": shop}
+
+
+def input_for(port, order):
+    return {"port": port, "order": order}
+
+
+def receipts(order, values):
+    """By the ledger's name for each call, the receipt that the run ended with."""
+    return dict(zip((f"{kind} {order}" for kind in KIND_OF.values()), values["receipts"], strict=True))
+
+
+def sequences(order):
+    """Its calls are all effects, so one that is made again shows as a duplicate."""
+    return []

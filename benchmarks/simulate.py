@@ -22,7 +22,9 @@ def prepare(without):
     logging.disable(logging.WARNING)
     if without:
         setattr(*REMOVALS[without])
-    gc.freeze()  # or each full collection would walk all that the imports made
+    # The default collections take a tenth of the time, mostly in walking what is still in use.
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def replay(seed):
