@@ -205,3 +205,8 @@ def test_an_effect_inside_keeps_its_position_and_settles_itself(rig, provider, a
     paths = {record.name: record.path for record in read_effects(rig.store, part, 1)}
     path = ("send 0", "", "tool 0")  # from which its key derives
     assert paths == {"charge": path} | ({"tool.pay": path} if acts else {})
+
+
+def test_a_5xx_that_is_returned_is_unknown_too(rig):
+    run = approved(rig, agent(a_tool("pay", lambda order: answered(503).response), gated=["pay"]))
+    assert (run.status, rig.states()) == ("dead", ["unknown"])

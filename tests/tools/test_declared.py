@@ -17,6 +17,7 @@ from onceward.effects.call import OutsideRun
 from onceward.errors import Refused
 from onceward.graphs.tool_names import ToolNames
 from tests.effects.parts import chain, logging
+from tests.support.graphs import ScriptedModel
 from tests.tools.parts import ASK, a_tool, agent, answer, naming, placed, told, tool_node
 
 
@@ -188,3 +189,15 @@ def test_any_json_is_read_or_refused(value):
             assert "langgraph.json" in str(error)
         else:
             assert not names.effects & names.repeatable
+
+
+def test_a_shared_result_answers_the_call_that_asked(rig, provider):
+    @tool
+    def pay(order: str, call: Annotated[str, InjectedToolCallId]):
+        """Pay."""
+        return Command(update={"messages": [ToolMessage(provider.call(order), tool_call_id=call)]})
+
+    model = ScriptedModel(script=[[("pay", {"order": "A"})]] * 2)
+    run = rig.run(agent(onceward.effect(pay, key=lambda order: order, name="shared"), model=model), ASK)
+    answers = [each.tool_call_id for each in run.values["messages"] if each.type == "tool"]
+    assert (answers, provider.applied) == (["c0-0", "c1-0"], ["A"])

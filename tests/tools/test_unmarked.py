@@ -159,3 +159,19 @@ def test_a_name_that_matches_no_tool_is_reported(rig, provider, caplog):
         rig.run(agent(a_tool("refund_order", provider.call), a_tool("refund", provider.call)), ASK)
     (warning,) = {line for line in caplog.messages if "langgraph.json" in line}
     assert "'refund_ordre'" in warning and "Did you mean 'refund_order'?" in warning
+
+
+def test_a_sub_agent_that_fails_after_an_effect_keeps_its_progress(rig, provider, awaited):
+    charge, errors = provider.effect("key"), [ConnectionError()]
+
+    def reply(state):
+        if errors:
+            raise errors.pop()
+        return {"messages": ["paid"]}
+
+    def pay(state):
+        provider.call("unmarked")
+        charge("A")
+
+    run = rig.run(agent(delegating(chain(pay, reply, schema=MessagesState).compile(), awaited)), ASK)
+    assert (told(run), provider.applied) == (["paid"], ["unmarked", "A"])

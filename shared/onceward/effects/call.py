@@ -12,9 +12,9 @@ from msgspec.structs import replace
 from onceward import telemetry
 from onceward.effects import results
 from onceward.effects.arguments import steady
-from onceward.effects.business_keys import claim_key
 from onceward.effects.journal import under
 from onceward.effects.model import EffectRecord, digest
+from onceward.effects.other_calls import claim_key, take_abandoned
 from onceward.effects.position import Position, diverged, here, in_doubt, require_hooks
 from onceward.effects.spec import EffectSpec
 from onceward.errors import Fatal, Halt, LeaseLost, NotApplied, OncewardError, Postponed, Unstorable
@@ -243,10 +243,13 @@ class EffectCall:
 
     def _store_intent(self, old: EffectRecord | None) -> EffectRecord:
         for _ in attempts("a business key", _CLAIM_TRIES):
-            record, claim = claim_key(self._draft(old), self.fingerprint, self.position)
-            if record.state == "applied":
-                return self.journal.update(record)
-            with suppress(Conflict):  # another run took the business key first
+            with suppress(Conflict):  # another call took the business key, or the abandoned result, first
+                draft = self._draft(old)
+                if not (old and old.in_doubt) and (taken := take_abandoned(draft, self.position)):
+                    return taken
+                record, claim = claim_key(draft, self.fingerprint, self.position)
+                if record.state == "applied":
+                    return self.journal.update(record)
                 self.journal.intend(record, claim)
                 return record
         raise AssertionError("the attempts end by raising")

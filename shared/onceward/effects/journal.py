@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from msgspec.structs import replace
 
+from onceward.effects.abandoned import AbandonedEffects
 from onceward.effects.model import (
     LATE,
     MEMO,
@@ -54,6 +55,7 @@ class Journal:
         self.memos = {
             row.key.rpartition("/")[2][1:]: unpack(row.value, bytes) for row in rows if kind_of(row) == MEMO
         }
+        self.abandoned = AbandonedEffects(backend.store, part, ())
         self.released: set[str] = set()
         self.in_flight = 0
         self.stopping = False
@@ -105,11 +107,15 @@ class Journal:
                 raise LeaseLost
             self.in_flight += 1
         try:
-            self.fence.write([Put(record.row(self.part)), *claim])
+            self.store(record, claim)
         except BaseException:
             with self.lock:
                 self.in_flight -= 1
             raise
+
+    def store(self, record: EffectRecord, along: Sequence[Mutation]) -> None:
+        """Write it now, in one commit with these."""
+        self.fence.write([Put(record.row(self.part)), *along])
         with self.lock:
             self._index(record)
 

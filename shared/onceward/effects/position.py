@@ -230,10 +230,14 @@ class Position:
             if self.parent:
                 self.parent.unrepeatable[self.path] = why
 
-    def begin_try(self, tool: str) -> Callable[[Exception | None], bool]:
+    def replays(self, tool: str) -> bool:
+        """Whether the next try of this tool is a replay."""
+        return tool in self._failed
+
+    def begin_try(self, tool: str) -> Callable[[Exception | None], None]:
         """Middleware may try a tool again. If it failed after an effect, the next try is a replay.
 
-        Returns what to call if this try fails, which says whether that is so.
+        Returns what to call if this try fails.
         """
         task, journal = self.task, self.task.journal
 
@@ -246,17 +250,16 @@ class Position:
             counts, earlier = dict(self._counts), met()
             replies = {prompt: list(left) for prompt, left in self.replies.items()}
 
-        def failed(error: Exception | None) -> bool:
+        def failed(error: Exception | None) -> None:
             with journal.lock:
                 task.ahead -= again  # there may be no further try
                 made = met() - earlier
                 if not any(journal.records[effect].state == "applied" for effect in made):
-                    return False
+                    return
                 asked = {what: n for what, n in self._counts.items() if what == ("interrupt",)}
                 self._counts, self.replies, self._failed[tool] = counts | asked, replies, made
                 if error:
                     task.release(error, final=False)
-                return True
 
         return failed
 

@@ -9,24 +9,21 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from onceward.effects import tools
 from onceward.effects.delegation import only_delegates
 from onceward.effects.failures import Delivery, delivery_of
-from onceward.effects.journal import under
-from onceward.effects.model import digest
 from onceward.effects.position import Position, here, require_hooks
 from onceward.effects.spec import EffectSpec
-from onceward.errors import NotApplied, OncewardError, Unstorable, causes, make_final, why_final
+from onceward.effects.tool_effect import has_no_sync_form, not_run_again
+from onceward.errors import NotApplied, OncewardError, causes, make_final, why_final
 from onceward.graphs.tool_names import ToolNames
-from onceward.state.codec import decode, encode, fingerprint
 from onceward.stepping.task_tracking import (
     StepTasks,
     TaskPosition,
     inside,
-    made_progress,
     nearest,
     restart,
     stepping,
 )
 from onceward.stepping.tool_kinds import ToolKind, kind_of, needing_approval, uses_mcp, warn_of_unknown
-from onceward.storage.ports import MAX_COMMIT_BYTES
+from onceward.stepping.tool_results import StoredResult, is_error
 
 if TYPE_CHECKING:
     from onceward.stepping.patches import PatchedCall
@@ -40,7 +37,6 @@ if TYPE_CHECKING:
 # LangGraph's own numbers, on which a subgraph that keeps its state between calls depends.
 _CALLS_PER_ATTEMPT = _NUMBERS_PER_CALL = 10**6
 _NUMBERS_PER_TRY = 1000
-_LARGEST_RESULT = MAX_COMMIT_BYTES // 4  # it may share a commit with the state that holds it too
 
 
 @contextmanager
@@ -64,7 +60,7 @@ def whole_call(call: "PatchedCall") -> Iterator[None]:
     first = (nearest(outer).attempt * _CALLS_PER_ATTEMPT + index) * _NUMBERS_PER_CALL if index else None
     position = TaskPosition(outer.task, (*outer.path, f"tool {index}"), outer, first)
     position.tool_call = asked["name"]
-    result = _StoredResult(position, asked)
+    result = StoredResult(position, asked)
     with position.awaited(), inside(step, position):
         if asked["name"] in needing_approval(node):
             require_hooks(position)  # only `one_try` makes it an effect, so that cannot be left to check
@@ -79,60 +75,6 @@ def whole_call(call: "PatchedCall") -> Iterator[None]:
                 position.unrepeatable[position.path] = why
             raise
         result.store(call.result)
-
-
-class _StoredResult:
-    """The memo of one tool call. It is given only to a call with the same name, id and arguments."""
-
-    def __init__(self, position: Position, asked: dict[str, Any]) -> None:
-        self._position, self._task, self._journal = position, position.task, position.task.journal
-        self._name = f"the result of tool {asked['name']}"
-        self._recalled = False
-        try:
-            arguments: object = fingerprint(asked["args"], name=self._name)
-        except Unstorable:  # a node put a live object among them
-            arguments = None
-        self._id = digest("tool", position.path)
-        self._call = digest(asked["name"], asked.get("id"), arguments).encode()
-
-    def recall(self) -> Any:
-        """The result, or None if the tool has to run."""
-        data = self._journal.memos.get(self._id, b"")
-        if not data.startswith(self._call) or self._id in self._task.failed_tools:
-            return None
-        try:
-            result, raised = decode(data.removeprefix(self._call), name=self._name)
-        except Unstorable as error:
-            self._position.block(error)
-        with self._journal.lock:
-            self._task.ahead.difference_update(each.id for each in self._journal.within(self._position.path))
-        self._recalled = True
-        if raised:
-            raise ParentCommand(result)
-        return result
-
-    def store(self, result: Any, *, raised: bool = False) -> None:
-        position, failed = self._position, self._task.failed_tools
-        if self._recalled or position.halt:  # after a halt, this is the word of whatever swallowed it
-            return
-        if any(under(record.path, position.path) for record in self._task.unmet()):
-            return  # it left out a recorded effect, which the task reports as it ends
-        (failed.add if _is_error(result) else failed.discard)(self._id)
-        try:
-            data = self._call + encode((result, raised), name=self._name)
-        except Unstorable:  # the step's commit reports it, if it reaches the state
-            return
-        if len(data) <= _LARGEST_RESULT:
-            # To replace a result is no progress. Otherwise a node that draws new call ids in each
-            # attempt, and then fails, would be tried for ever.
-            first = self._id not in self._journal.memos
-            position.keep_replies()
-            self._journal.remember(self._id, data)
-            made_progress(position, stored=first)
-
-
-def _is_error(result: Any) -> bool:
-    return getattr(result, "status", None) == "error"
 
 
 @contextmanager
@@ -154,17 +96,20 @@ def one_try(call: "PatchedCall") -> Iterator[None]:
         return
     # To move to a new invocation from inside an effect would leave it in doubt.
     position.pinned |= bool(request.tool and tools.is_effect(request.tool))
-    failed, error = position.begin_try(request.tool_call["name"]), None
+    # Only now, not when the last try failed: if no other follows, its sub-agents go on from where they were.
+    if position.replays(name := request.tool_call["name"]):
+        restart(position)
+        if position.first_subgraph:
+            position.first_subgraph += _NUMBERS_PER_TRY
+    failed, error = position.begin_try(name), None
     try:
         yield
     except Exception as raised:
         error = None if isinstance(raised, GraphBubbleUp) else raised
         raise
     finally:
-        if (error or _is_error(call.result)) and failed(error):
-            restart(position)
-            if position.first_subgraph:
-                position.first_subgraph += _NUMBERS_PER_TRY
+        if error or is_error(call.result):
+            failed(error)
 
 
 @contextmanager
@@ -178,12 +123,12 @@ def tool_run(call: "PatchedCall") -> Iterator[None]:
     kind = _kind(tool, needs_approval=False)  # `one_try` has seen to those that do
     if spec := _spec_for(tool, kind):
         given = call.args[1] if len(call.args) > 1 else call.kwargs["tool_input"]
-        call.args = (tools.guarded(tool, spec, given), *call.args[1:])
+        call.args = (tools.guarded(tool, spec, given, call.kwargs.get("tool_call_id")), *call.args[1:])
     try:
         yield
     except Exception as error:
         if kind is ToolKind.UNMARKED and position and not _may_run_again(tool, error, position):
-            make_final(error, tools.not_run_again(tool.name))
+            make_final(error, not_run_again(tool.name))
         raise
 
 
@@ -208,7 +153,7 @@ def _spec_for(tool: Any, kind: ToolKind) -> EffectSpec | None:
 
 def _may_run_again(tool: Any, error: Exception, position: Position) -> bool:
     """Whether the runtime's own retries may repeat an unmarked tool that raised this."""
-    if isinstance(error, GraphBubbleUp | NotApplied | OncewardError) or tools.has_no_sync_form(error):
+    if isinstance(error, GraphBubbleUp | NotApplied | OncewardError) or has_no_sync_form(error):
         return True  # each of these says for itself what should follow
     if any(link is inner for link in causes(error) for inner in position.failures_inside):
         return True  # its sub-agent failed, and goes on from where it was
