@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Unpack
 
 from onceward import telemetry
 from onceward.archive.archiver import Archiver
@@ -15,6 +15,7 @@ from onceward.graphs.registry import Graphs
 from onceward.runs import commands, upgrade, views, wakeups
 from onceward.runs.adoption import Adoption
 from onceward.runs.commands import Actor, RunCommand, Signature, Verdict
+from onceward.runs.model import IfBusy
 from onceward.runs.queries import Queries
 from onceward.runs.submit import Submission, submit
 from onceward.runs.thread import Thread
@@ -80,7 +81,7 @@ class App:
         context: Any = None,
         metadata: Mapping[str, Any] | None = None,
         delay: timedelta | float | None = None,
-        if_busy: Literal["queue", "reject"] = "queue",
+        if_busy: IfBusy = "queue",
         group: str | None = None,
     ) -> Run:
         """Store a run for workers to pick up. The same `request_id` again is the same run."""

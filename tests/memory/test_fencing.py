@@ -9,6 +9,7 @@ from contextvars import Context
 import pytest
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.config import get_config, get_store
+from langgraph.graph import StateGraph
 from langgraph.store.base import PutOp
 from langgraph.store.memory import InMemoryStore
 from langgraph.store.sqlite import SqliteStore as TheirStore
@@ -16,7 +17,7 @@ from langgraph.types import interrupt
 
 from onceward.errors import Refused
 from onceward.state.memory.store import open_store
-from tests.memory.helpers import durable, graph_of
+from tests.memory.helpers import State, durable, graph_of
 from tests.support.world import World
 
 HOME = ("user",)
@@ -139,3 +140,37 @@ def test_background_work_outlives_its_run_but_not_a_cancel(store):
         with pytest.raises(Refused, match="cancelled or taken over"):
             in_a_bare_thread(reflect, thread)
     assert [item.key for item in durable(store).search(HOME)] == ["done"]
+
+
+@pytest.mark.parametrize("starts", ["before its node ends", "after its run ends"])
+def test_a_graph_that_a_node_leaves_running_goes_on_and_remembers(store, starts):
+    """Langmem's executor extracts memories with a graph of its own, under the config of the node."""
+
+    def extract(state):
+        began.set()
+        assert run_ended.wait(60)
+        get_store().put(HOME, "first", {})
+
+    def reflect(config):
+        assert starts == "before its node ends" or run_ended.wait(60)
+        var_child_runnable_config.set(config)
+        steps = [extract, ("save", lambda state: get_store().put(HOME, "second", {}))]
+        StateGraph(State).add_sequence(steps).set_entry_point("extract").compile().invoke({})
+
+    def node(state):
+        left.append(pool.submit(reflect, get_config()))
+        assert starts == "after its run ends" or began.wait(60)
+
+    world, left, began, run_ended = (
+        World(store, {"g": graph_of(node)}),
+        [],
+        threading.Event(),
+        threading.Event(),
+    )
+    with ThreadPoolExecutor(1) as pool:
+        world.app().submit("g", {}, thread_id="t")
+        world.drain()
+        run_ended.set()
+        left[0].result()
+    assert world.app().get("t").status == "done"
+    assert [item.key for item in durable(store).search(HOME)] == ["first", "second"]

@@ -40,7 +40,7 @@ _OPTIONS = [
     click.option("--delay", type=float, default=0, metavar="SECONDS", help="Start this much later."),
     click.option(
         "--if-busy",
-        type=click.Choice(["queue", "reject"]),
+        type=click.Choice(["queue", "reject", "interrupt", "rollback"]),
         default="queue",
         help="What to do if the thread has an unfinished run. The default is to queue.",
     ),

@@ -27,7 +27,8 @@ from typing import Any, Final, Literal, TypedDict, cast, get_args
 
 from msgspec import Struct, field
 
-from onceward.stepping.contract import Cursor, PendingInterrupt, Suspended
+from onceward.effects.abandoned import Branch
+from onceward.stepping.contract import Cursor, CutShort, PendingInterrupt, Suspended
 from onceward.storage.layout import HEAD as HEAD
 from onceward.storage.layout import OUTBOX as OUTBOX
 from onceward.storage.layout import input_key as input_key
@@ -42,6 +43,7 @@ WRITER = 2
 """This release's number as a writer. Raise it when an earlier release would damage what this one writes."""
 
 Status = Literal["running", "waiting", "done", "dead", "cancelled"]
+IfBusy = Literal["queue", "reject", "interrupt", "rollback"]
 STATUSES: tuple[Status, ...] = get_args(Status)
 QUEUED = "queued"  # stored only: such a run shows as running or waiting, after the one ahead of it
 STORED_STATUSES = (*STATUSES, QUEUED)
@@ -183,6 +185,9 @@ class Head(Struct, omit_defaults=True):
     """The rank of its `ready` row, if it has one."""
     upgrading: bool = False
     """It came from format 1, and its older rows have yet to follow."""
+    abandoned: list[Branch] = []
+    """The work with effects that the thread's state does not show."""
+    cut_short: CutShort | None = None
 
     @classmethod
     def new(cls, now: float) -> "Head":

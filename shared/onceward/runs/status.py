@@ -2,13 +2,17 @@
 
 import json
 import traceback
+from collections.abc import Sequence
+from typing import Literal
 
+from onceward.effects.abandoned import Branch, with_branch
 from onceward.effects.journal import note_row
+from onceward.effects.model import EffectRecord
 from onceward.errors import Fatal, NotApplied, Unstorable, why_final
 from onceward.runs import outbox
 from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, Status
 from onceward.runs.thread import Change
-from onceward.stepping.contract import Cursor
+from onceward.stepping.contract import Cursor, CutShort
 from onceward.storage.ports import Put
 from onceward.util.text import clip, describe
 
@@ -74,7 +78,7 @@ def refresh(change: Change) -> None:
     run.updated_at = change.now
     if not run.slots:  # every batch is in, so the step can be joined
         run.slots = [Slot(change.now)]
-    failure = next((slot.failure for slot in run.slots if slot.failure), None)
+    failure = run.failure
     for slot in run.slots:
         # A batch that sleeps, or waits for a key that the failed one holds, must not keep the news back.
         if failure and not slot.lease and slot.due is not None and any(slot.suspended.values()):
@@ -109,14 +113,29 @@ def close_dead_letter(change: Change, run: RunRecord, how: str) -> None:
         outbox.emit(change, run, outbox.DEAD_LETTER_CLOSED, id=run.dead_letter_id, how=how)
 
 
+def cut_short(change: Change, effects: Sequence[EffectRecord]) -> None:
+    """The run's step will not finish. Leave word of it, and of its `effects`, for the thread's next run."""
+    head, run = change.head, change.run
+    if not run.started:
+        return
+    began = run.journalled or any(slot.attempts or slot.suspended or slot.failure for slot in run.slots)
+    began = began or run.cursor.batch_size > 0  # a wide step's batches leave the run as they finish
+    how: Literal["unstarted", "waiting", "started"]
+    how = "waiting" if run.status == "waiting" else "started" if began else "unstarted"
+    head.cut_short = CutShort(how, run.number, run.steps)
+    if any(record.state != "not_applied" for record in effects):
+        head.abandoned = with_branch(head.abandoned, Branch(run.number, run.steps, run.number))
+
+
 def finish(change: Change, status: Status) -> None:
     """End the run, and give the next one in the queue its turn."""
     run = change.run
     run.status, run.updated_at, run.slots, run.questions, run.answers = status, change.now, [], [], {}
     run.cursor = Cursor()
     outbox.emit(change, run, outbox.RUN_ENDED)
+    saved = {each.number: each for each in change.saved}
     for number in range(run.number + 1, change.head.last + 1):
-        queued = change.thread.run(number)
+        queued = saved.get(number) or change.thread.run(number)
         if queued and queued.status == QUEUED:
             change.save(run)
             take_turn(change, queued)

@@ -4,13 +4,14 @@ import uuid
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any, get_args
 
 from onceward.errors import Refused
 from onceward.runs.head_writes import OlderWorkerBusy
 from onceward.runs.metadata import as_text
-from onceward.runs.model import QUEUED, Head, Request, RunInput, RunRecord, run_id
+from onceward.runs.model import QUEUED, Head, IfBusy, Request, RunInput, RunRecord, run_id
 from onceward.runs.status import take_turn
+from onceward.runs.superseding import supersede
 from onceward.runs.thread import Archived, Change, Thread, checked_id
 from onceward.state.codec import encode, fingerprint
 from onceward.state.frames import MAX_STATE_BYTES
@@ -35,7 +36,7 @@ class Submission:
     fingerprint: bytes
     metadata: str
     delay: float
-    queue: bool
+    if_busy: IfBusy
     group: str | None = None
 
     @classmethod
@@ -50,11 +51,11 @@ class Submission:
         context: Any = None,
         metadata: Mapping[str, Any] | None = None,
         delay: timedelta | float | None = None,
-        if_busy: Literal["queue", "reject"] = "queue",
+        if_busy: IfBusy = "queue",
         group: str | None = None,
     ) -> "Submission":
-        if if_busy not in ("queue", "reject"):
-            raise Refused('if_busy must be "queue" or "reject"')
+        if if_busy not in get_args(IfBusy):
+            raise Refused(f"if_busy must be one of {', '.join(get_args(IfBusy))}")
         if getattr(input, "resume", None) is not None and type(input).__name__ == "Command":
             raise Refused("answer an interrupt with resume(), which takes answers by id")
         config, named = _checked_config(config)
@@ -74,7 +75,7 @@ class Submission:
             b"" if request_id is None else fingerprint((graph, input), name="the input"),
             as_text(metadata),
             seconds(delay or 0, "delay"),
-            if_busy == "queue",
+            if_busy,
             None if group is None else checked_id(group, "group"),
         )
 
@@ -116,13 +117,15 @@ def submit(
         head = change.head
         if head.archived:
             raise Archived(thread.id)
+        if submission.if_busy in ("interrupt", "rollback") and not head.run.finished:
+            supersede(change, discard=submission.if_busy == "rollback")
         run.number = head.last = head.last + 1
         run.id = run_id(run.id, run.number)
         if head.run.finished:
             take_turn(change, unpack(pack(run), RunRecord))
             if then:
                 then(change)
-        elif submission.queue:
+        elif submission.if_busy == "queue":
             change.save(run)
         else:
             raise Busy(f"thread {thread.id!r} has a run that is {head.run.status}")
@@ -138,7 +141,7 @@ def submit(
     while not rows:
         try:
             return thread, thread.change(add, create=Head.new(now))
-        except (Conflict, Busy, Archived, OlderWorkerBusy, NewerFormat) as error:
+        except (Conflict, Refused, OlderWorkerBusy, NewerFormat) as error:
             rows = thread.load([receipt])
             if not rows and not isinstance(error, Conflict):
                 raise

@@ -58,6 +58,7 @@ def step_finished(change: Change, finished: FinishedStep, keep: Slot | None) -> 
     """The step is over. With `keep`, that slot's worker holds on to the thread for the next one."""
     run = change.run
     run.steps += bool(finished.ran)
+    change.head.cut_short = None
     batches = [Slot(change.now, batch) for batch in range(finished.batches)]
     if finished.status == "paused":
         batches = [Slot(None, slot.batch) for slot in batches] or [Slot()]

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from onceward.errors import OncewardError
-from onceward.state.diff import diff, patch
+from onceward.state.diff import Edit, diff, patch
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.ports import KeyRange, Row
 
@@ -26,21 +26,27 @@ _ROW_COST = 512  # reading a row takes about as long as reading this many bytes
 _SLACK = 2048
 _WORTH_DIFFING = 128
 _WORTH_A_BASE = 1024
+_WORTH_A_TAIL = 512
 
 
 class Frame(Struct, array_like=True):
     whole: bool
     values: dict[str, bytes]
-    edits: dict[str, list[tuple[int, int, bytes]]]
+    edits: dict[str, list[Edit]]
     removed: list[str]
     bases: dict[str, str] = {}
     """For some names, another name whose value in the frame before is what their edits start from."""
     copies: dict[str, str] = {}
     """Names that end up with the same value as another."""
+    tails: dict[str, list[str]] = {}
+    """For some names, other values of the frame before, which are appended to theirs ahead of the edits."""
 
     def cost(self) -> int:
-        edited = sum(len(edit[2]) + 8 for edits in self.edits.values() for edit in edits)
-        return _ROW_COST + size(self.values) + edited
+        return _ROW_COST + size(self.values) + sum(map(_weight, self.edits.values()))
+
+
+def _weight(edits: list[Edit]) -> int:
+    return sum(len(edit[2]) + 8 for edit in edits)
 
 
 def size(snapshot: Snapshot) -> int:
@@ -81,13 +87,27 @@ def _difference(before: Snapshot, changes: Changes) -> Frame:
                 continue
             if held and len(new) > _WORTH_A_BASE and len(old or b"") < len(new) / 2:
                 base = _nearest(held, new)
-                if len(base) > len(old or b""):
+                if len(base) > max(len(old or b""), len(new) / 2):
                     frame.bases[name], old = held[base], base
             if old is None:
                 frame.values[name] = new
             else:
                 frame.edits[name] = diff(old, new)
+    _reuse_removed(frame, before, changes)
     return frame
+
+
+def _reuse_removed(frame: Frame, before: Snapshot, changes: Changes) -> None:
+    """An input, or a task's writes, leaves the snapshot in the very frame that folds it into the state."""
+    for name, edits in frame.edits.items():
+        added = _weight(edits)
+        if added < _WORTH_A_TAIL:
+            continue
+        tails = [other for other in frame.removed if _WORTH_A_TAIL <= len(before[other]) <= 2 * added]
+        if tails and sum(len(before[other]) for other in tails) <= 4 * added:
+            joined = b"".join(before[other] for other in (frame.bases.get(name, name), *tails))
+            if _weight(shorter := diff(joined, changes[name] or b"")) < added:
+                frame.edits[name], frame.tails[name] = shorter, tails
 
 
 def _nearest(values: Iterable[bytes], new: bytes) -> bytes:
@@ -103,7 +123,7 @@ def frame_span(part: str, first: int, last: int) -> KeyRange:
 
 
 class Log(NamedTuple):
-    """The image at frame `last`, which frames `first` to `last` add up to."""
+    """The snapshot at frame `last`, which frames `first` to `last` add up to."""
 
     snapshot: Snapshot = MappingProxyType({})
     first: int = 0
@@ -130,11 +150,13 @@ class Log(NamedTuple):
                 values, first, cost = {}, number, 0
             elif number != last + 1:
                 raise OncewardError(f"frame {number - 1} of {row.part} is missing")
+            tails = {name: b"".join(values[other] for other in some) for name, some in frame.tails.items()}
             values.update({name: bytes(values[base]) for name, base in frame.bases.items()})
             values.update(frame.values)
             for name, edits in frame.edits.items():
                 value = values[name]
                 values[name] = buffer = value if isinstance(value, bytearray) else bytearray(value)
+                buffer += tails.get(name, b"")
                 patch(buffer, edits)
             values.update({name: bytes(values[first]) for name, first in frame.copies.items()})
             for name in frame.removed:

@@ -35,6 +35,13 @@ class Header(msgspec.Struct, array_like=True):
     run: int
     ran: list[str]
     """The nodes whose writes made this checkpoint."""
+    wrote: dict[str, list[str]] = {}
+    """The keys of the state that each task wrote. A `Send`'s task is named by its node and its index."""
+
+    @property
+    def counts_as_step(self) -> bool:
+        """Whether its run counted a step for it. Taking the input is none."""
+        return self.source == "loop" and self.ran != ["__start__"]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

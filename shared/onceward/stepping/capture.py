@@ -1,23 +1,24 @@
 """Turns LangGraph's live channels, and its tasks' writes, into a snapshot's values."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from langgraph.channels import BaseChannel, DeltaChannel, UntrackedValue
 from langgraph.channels.transcript import TranscriptChannel
 from langgraph.checkpoint.base import Checkpoint, CheckpointMetadata
-from langgraph.types import Send
+from langgraph.types import PregelExecutableTask, Send
 
 from onceward.errors import Unstorable
 from onceward.state.codec import encode
 from onceward.state.frames import Snapshot
 from onceward.state.snapshot import HEADER, SHOWN, UNFINISHED, UNTRACKED, VALUE, Header, section
-from onceward.upstream import ERROR, MISSING, TASKS, sanitize_untracked_values_in_send
+from onceward.upstream import ERROR, MISSING, PULL, TASKS, sanitize_untracked_values_in_send
 from onceward.util.text import describe
 
 Channels = Mapping[str, BaseChannel[Any, Any, Any]]
 
+_TASKS_NAMED = 100  # in a wider step, a node's tasks are listed as one
 _OF_ONE_STEP = (SHOWN, *UNFINISHED)
 # These expect a saver to rebuild them from history. The log stores only what changed anyway, so it
 # takes their whole values, and no load depends on old checkpoints.
@@ -30,8 +31,10 @@ def header(
     parent: str | None,
     output: str | Iterable[str],
     run: int,
-    ran: Iterable[str],
+    ran: Iterable[str] = (),
+    tasks: Sequence[PregelExecutableTask] = (),
 ) -> Header:
+    """`tasks` made the checkpoint. Where there were none, as in an update, `ran` names the nodes."""
     return Header(
         checkpoint["id"],
         checkpoint["ts"],
@@ -43,8 +46,21 @@ def header(
         checkpoint.get("updated_channels"),
         output if isinstance(output, str) else list(output),
         run,
-        list(dict.fromkeys(ran)),
+        list(dict.fromkeys(ran or (task.name for task in tasks))),
+        _who_wrote(tasks),
     )
+
+
+def _who_wrote(tasks: Sequence[PregelExecutableTask]) -> dict[str, list[str]]:
+    wrote: dict[str, dict[str, None]] = {}
+    for task in tasks:
+        sent = task.path[0] != PULL and len(tasks) <= _TASKS_NAMED
+        # LangGraph's own channels are named like "branch:to:node" or "__pregel_tasks".
+        if keys := [key for key, _ in task.writes if ":" not in key and not key.startswith("__")]:
+            wrote.setdefault(f"{task.name} {task.path[1]}" if sent else task.name, {}).update(
+                dict.fromkeys(keys)
+            )
+    return {name: list(keys) for name, keys in wrote.items()}
 
 
 def capture(previous: Snapshot, head: Header, channels: Channels) -> dict[str, bytes | None]:

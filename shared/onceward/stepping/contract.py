@@ -35,6 +35,14 @@ class PendingInterrupt(Struct, omit_defaults=True):
     default: bytes = b""
 
 
+class CutShort(Struct, omit_defaults=True):
+    """The step after the thread's latest checkpoint was dropped, and new input will not finish it."""
+
+    how: Literal["unstarted", "waiting", "started", "unknown"]
+    run: int = 0
+    step: int = 0
+
+
 Suspended = dict[str, float | None]
 """Tasks that stopped part way, each with the time to go on, or None to wait for a person."""
 
@@ -102,8 +110,12 @@ class StepOwner(Protocol):
     answers: Mapping[str, bytes]
     journal: Journal
     saver: Saver
+    cut_short: CutShort | None
     loaded_loop: object
     """What the stepper left after the thread's last step in this process, to spare the next its loading."""
+
+    def read_journal(self, run: int, step: int) -> Journal:
+        """That of an earlier step of the thread, to be read only."""
 
     def save_later(self, finished_step: FinishedStep) -> None:
         """Take a checkpoint from before the first node, to be stored with the next write."""

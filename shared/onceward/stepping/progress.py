@@ -40,6 +40,10 @@ class StepProgress:
             if record.call:
                 self._ordinals[record.path[:-1], record.call].append(record.ordinal)
 
+    @property
+    def closed(self) -> bool:
+        return self._saver is None
+
     def close(self) -> None:
         """The step is over. A task that a node left running has nothing more to add to it."""
         with self.lock:

@@ -159,14 +159,13 @@ class RunningSubgraph(RunningGraph):
         loop, progress = self.loop, self.step.progress
         before = progress.values(self.record.path)
         parent = header_of(before)
-        ran = [task.name for task in tasks]
         head = header(
             loop.checkpoint,
             loop.checkpoint_metadata,
             parent.id if parent else None,
             (),
             self.step.journal.run,
-            ran,
+            tasks=tasks,
         )
         try:
             values = capture(before, head, loop.channels)

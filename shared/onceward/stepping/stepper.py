@@ -11,6 +11,7 @@ from typing import Any, Literal
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import START
 from langgraph.errors import EmptyInputError, GraphInterrupt, InvalidUpdateError
+from langgraph.types import Command, PregelExecutableTask
 
 from onceward.effects.position import here
 from onceward.errors import Fatal, Unstorable
@@ -31,12 +32,14 @@ from onceward.stepping.contract import Cursor, FinishedStep, StepOwner, Unfinish
 from onceward.stepping.interrupts import StepInterrupts
 from onceward.stepping.loops import ASYNC, SYNC, asks_for_async
 from onceward.stepping.missing_nodes import MissingNode, require_nodes
+from onceward.stepping.open_tool_calls import close_tool_calls
 from onceward.stepping.partial_step import RecursionLimit
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.progress import StepProgress
 from onceward.stepping.running_graph import RunningGraph
 from onceward.stepping.subgraphs import AsyncLoop, SyncLoop
 from onceward.stepping.task_tracking import StepTasks, Stopped, stepping, task_name
+from onceward.storage.ports import Put
 from onceward.upstream import CONF, CONFIG_KEY_RESUMING, INTERRUPT, PregelRunner
 from onceward.util.text import describe
 
@@ -153,6 +156,10 @@ class _Stepper:
         loop.checkpointer = self.checkpointer
         self.running = RunningGraph(loop)
         loop.follow(self.running)
+        closed: list[Put] = []
+        if (cut := owner.cut_short) and given is not None and not isinstance(given, Command):
+            stopped = await self.driver.bridge.blocking(owner.read_journal, cut.run, cut.step)
+            loop.before_input = lambda: closed.extend(close_tool_calls(loop.channels, given, cut, stopped))
         await self.settle(getattr(loop, self.driver.enter)())
         self._make_runner()
         loop.config[CONF].pop(CONFIG_KEY_RESUMING, None)
@@ -162,6 +169,8 @@ class _Stepper:
         if self.start:
             changes = self._amend(same) if same and given is not None else self._capture(())
             owner.save_later(self._finished(changes | {OPTIONS: options}, resumed=same is not None))
+            if closed:
+                await self.driver.bridge.blocking(owner.journal.fence.write, closed)
         if same:
             self._carry_on(same.seen.get(INTERRUPT))
 
@@ -292,7 +301,7 @@ class _Stepper:
 
     def _finish_step(self, *, counts: bool = True) -> tuple[FinishedStep, _Next]:
         loop = self.loop
-        ran = [task.name for task in loop.tasks.values()]
+        tasks = list(loop.tasks.values())
         found = None
         try:
             loop.after_tick()
@@ -303,14 +312,14 @@ class _Stepper:
                 self.running.store_finished()
             raise
         self.progress.close()
-        changes = self._capture(ran)
+        changes = self._capture(tasks)
         try:
             found = found or self._prepare()
         except Exception:  # the next step's fault, which it will meet again
             found, loop.tasks = _Next.ERROR, {}
-        return self._finished(changes, found, ran if counts else ()), found
+        return self._finished(changes, found, [task.name for task in tasks if counts]), found
 
-    def _capture(self, ran: Sequence[str]) -> dict[str, bytes | None]:
+    def _capture(self, tasks: Sequence[PregelExecutableTask]) -> dict[str, bytes | None]:
         loop = self.loop
         if loop.checkpoint["id"] == self.parent:
             return {}
@@ -320,7 +329,7 @@ class _Stepper:
             self.parent,
             loop.output_keys,
             self.owner.run_number,
-            ran,
+            tasks=tasks,
         )
         self.parent = head.id
         return capture(self.progress.snapshot, head, loop.channels)

@@ -3,6 +3,7 @@
 These classes take the place of LangGraph's own for the whole process. Outside a run they add nothing.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, cast
 
@@ -33,6 +34,8 @@ class _Hooks(PregelLoop):
 
     graph: RunningGraph | None = None
     subgraph: RunningSubgraph | None = None
+    before_input: Callable[[], None] | None = None
+    """Called once the channels hold the checkpoint, and before they take the input."""
 
     def follow(self, graph: RunningGraph) -> None:
         self.graph = graph
@@ -56,6 +59,9 @@ class _Hooks(PregelLoop):
 
     def _first(self, **options: Any) -> set[str] | None:
         self.checkpoint_config[CONF].pop(LOADED, None)
+        if before_input := self.before_input:
+            self.before_input = None
+            before_input()
         seen = dict(self.checkpoint["versions_seen"].get(INTERRUPT, {}))
         self.updated_channels = super()._first(**options)
         if self.subgraph and self.subgraph.resumable:

@@ -89,7 +89,11 @@ stepping: ContextVar[StepTasks | None] = ContextVar("onceward_step", default=Non
 
 def whereabouts(config: RunnableConfig) -> tuple[StepTasks | None, Position | None]:
     carried = config[CONF].get(OURS)
-    return carried if stepping.get() is None and isinstance(carried, tuple) else (stepping.get(), here.get())
+    step, position = stepping.get(), here.get()
+    if step is None and isinstance(carried, tuple):
+        step, position = carried
+    # A node may leave a graph running after its step, as langmem's executor does.
+    return (None, None) if position and step and step.progress.closed else (step, position)
 
 
 def task_name(task: PregelExecutableTask | PregelTask) -> str:
@@ -135,7 +139,9 @@ def made_progress(position: Position, *, stored: bool = True) -> None:
     fails at the same point would be tried for ever.
     """
     again = any(isinstance(each, TaskPosition) and each.restarted for each in position.lineage())
-    nearest(position).step.saver.progressed(lasting=stored and not again)
+    step = nearest(position).step
+    if not step.progress.closed:
+        step.saver.progressed(lasting=stored and not again)
 
 
 def restart(position: Position) -> None:
@@ -147,10 +153,10 @@ def restart(position: Position) -> None:
 
 async def save(position: Position, ticket: int, bridge: Bridge) -> None:
     """Wait until the ticket's work is stored. Here a worker also learns that its run was cancelled."""
-    saver = nearest(position).step.saver
+    step = nearest(position).step
     try:
-        if not saver.is_saved(ticket):
-            await bridge.blocking(saver.save, ticket)
+        if not (step.progress.closed or step.saver.is_saved(ticket)):
+            await bridge.blocking(step.saver.save, ticket)
     except LeaseLost as lost:
         position.stop(lost, block=True)
     except (Unavailable, Unstorable) as error:

@@ -7,6 +7,7 @@ from functools import partial
 
 from onceward import telemetry
 from onceward.effects import undo
+from onceward.effects.abandoned import AbandonedEffects
 from onceward.effects.journal import Journal
 from onceward.effects.model import journal_prefix, read_effects, writes
 from onceward.effects.position import Blocked
@@ -44,6 +45,7 @@ class Invocation:
         self.cursor, self.batch, self.batch_limit = run.cursor, slot.batch, self.settings.fan_out_batch
         self.suspended, self.answers = slot.suspended, run.answers
         self.saver: Saver = lease
+        self.cut_short, self._abandoned = self.thread.head.cut_short, self.thread.head.abandoned
         self._start, self._failed = start, False
         self._began = self._step_began = lease.began
 
@@ -130,7 +132,13 @@ class Invocation:
         self.journal = Journal(
             thread.backend, self.lease, thread.part, self.run_number, self.run_id, step, rows
         )
+        self.journal.abandoned = AbandonedEffects(thread.backend.store, thread.part, self._abandoned)
         self.lease.journal = self.journal
+
+    def read_journal(self, run: int, step: int) -> Journal:
+        backend, part = self.thread.backend, self.thread.part
+        rows = backend.store.read([KeyRange.under(part, journal_prefix(run, step))])
+        return Journal(backend, self.lease, part, run, "", step, rows)
 
     def _store_unfinished(self, unfinished: UnfinishedStep) -> None:
         self._failed = unfinished.error is not None

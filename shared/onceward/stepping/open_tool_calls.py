@@ -1,0 +1,117 @@
+"""Closes the tool calls that a cancelled or abandoned step left without a result.
+
+A model's provider refuses a conversation that holds such a call, so the thread could never go on.
+"""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from langchain_core.messages import AIMessage, ToolMessage
+from langgraph.channels import LastValue
+from pydantic import BaseModel
+
+from onceward.effects.abandoned import taken_row
+from onceward.effects.journal import Journal
+from onceward.effects.model import EffectRecord
+from onceward.stepping.capture import Channels
+from onceward.stepping.contract import CutShort
+from onceward.stepping.tool_results import finished_calls, result_id
+from onceward.storage.ports import Put
+
+_WHY = {
+    "unstarted": "This call was not made: the turn was cancelled before it started.",
+    "waiting": "This call did not finish: the turn was cancelled while it waited for a person's answer.",
+    "started": "The turn was cancelled before this call returned. It may or may not have taken effect.",
+    "unknown": "This call has no result in this conversation. It may or may not have been made.",
+}
+_UPDATE_DROPPED = "This call finished, but the turn was cancelled before its result was applied."
+
+
+def close_tool_calls(channels: Channels, given: Any, cut: CutShort, step: Journal) -> list[Put]:
+    """Give each open call the truth about itself, unless the new input `given` answers it.
+
+    `step` is the journal of the step that was cut short. Returns what must be stored along with the messages.
+    """
+    answered = set(_answers_in(given))
+    waiting = {
+        name: calls
+        for name, channel in channels.items()
+        if channel.is_available() and (calls := _open_calls(channel.get(), answered))
+    }
+    if not waiting:
+        return []
+    wanted = {call["id"] for calls in waiting.values() for call, _ in calls}
+    results: dict[str, ToolMessage] = {}
+    unapplied: set[str] = set()
+    shown: set[str] = set()
+    for memo, result in finished_calls(step.memos):
+        if not isinstance(result, ToolMessage):
+            unapplied.update(_answers_in(getattr(result, "update", result)))
+        elif result.tool_call_id in wanted:
+            results[result.tool_call_id] = result
+            shown.add(memo)
+    effects = list(step.records.values())
+    told = [
+        record
+        for record in effects
+        if any(result_id(record.path[:depth]) in shown for depth in range(1, len(record.path) + 1))
+    ]
+    rest = _what_happened([record for record in effects if record not in told])
+    for name, calls in waiting.items():
+        closing: list[Any] = []
+        for call, as_dict in calls:
+            text = (_UPDATE_DROPPED if call["id"] in unapplied else _WHY[cut.how]) + rest
+            message = results.get(call["id"]) or ToolMessage(
+                text, tool_call_id=call["id"], name=call.get("name"), status="error"
+            )
+            plain = {"role": "tool", "tool_call_id": call["id"], "content": message.content}
+            closing.append(plain if as_dict else message)
+        channel = channels[name]
+        channel.update([[*channel.get(), *closing] if isinstance(channel, LastValue) else closing])
+    return [Put(taken_row(step.part, record)._replace(version=0)) for record in told]
+
+
+def _what_happened(effects: list[EffectRecord]) -> str:
+    """Names only: an effect's arguments and result may hold what the model was never meant to see."""
+
+    def names(records: Iterator[EffectRecord]) -> str:
+        return ", ".join(dict.fromkeys(record.name.rpartition(".")[2] for record in records))
+
+    done = names(each for each in effects if each.state == "applied")
+    unknown = names(each for each in effects if each.in_doubt)
+    return (f" Already done in that turn: {done}." if done else "") + (
+        f" Sent, with an outcome that is not known yet, so do not send it again: {unknown}."
+        if unknown
+        else ""
+    )
+
+
+def _open_calls(messages: Any, answered: set[str]) -> list[tuple[Mapping[str, Any], bool]]:
+    """The calls of the model's last reply that have no result, and whether that reply is a plain dict."""
+    seen = set(answered)
+    for message in reversed(messages) if isinstance(messages, list) else ():
+        if call_id := _answers(message):
+            seen.add(call_id)
+            continue
+        calls: Any = ()
+        if isinstance(message, AIMessage):
+            calls = [*message.tool_calls, *message.invalid_tool_calls]
+        elif isinstance(message, dict) and message.get("role") == "assistant":
+            calls = message.get("tool_calls") or ()
+        return [(call, isinstance(message, dict)) for call in calls if call.get("id") not in (None, *seen)]
+    return []
+
+
+def _answers(message: Any) -> str | None:
+    if isinstance(message, ToolMessage):
+        return message.tool_call_id
+    return message.get("tool_call_id") if isinstance(message, dict) else None
+
+
+def _answers_in(value: Any) -> Iterator[str]:
+    if call_id := _answers(value):
+        yield call_id
+    elif isinstance(value, dict | list | tuple | BaseModel):
+        parts = vars(value) if isinstance(value, BaseModel) else value
+        for part in parts.values() if isinstance(parts, dict) else parts:
+            yield from _answers_in(part)
