@@ -57,8 +57,10 @@ def test_each_command_is_recorded_once_with_who_and_why(started):
         app.retry("t", by=who)
     app.work(until_idle=True)
     app.dead_letters.retry(app.get("t").dead_letter, by="kim", why="mended")
-    for who in ("ann", "a repeat"):
-        app.cancel("t", by=who)
+    app.cancel("t", by="ann")
+    version = app.thread("t").version
+    app.cancel("t", by="a repeat")
+    assert app.thread("t").version == version
     app.roll_back("t", by="max")
     assert actions(app) == [
         ("resumed", "lee", "known\\x1b customer"),

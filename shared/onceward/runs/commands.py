@@ -196,6 +196,7 @@ def cancel(change: Change, number: int) -> None:
         if run.status == "running" or any(record.state != "not_applied" for record in effects):
             raise _refuse(change, "cancel", "an undo is under way, and must end first")
         effects, run.rolling_back = _effects(change, run), False
+    status.cut_short(change, effects)
     status.close_dead_letter(change, run, "cancelled")
     status.note(change, "cancelled")
     for record in effects:
