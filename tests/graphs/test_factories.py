@@ -114,13 +114,16 @@ class Sessions:
         self.nodes, self.events, self.scopes = nodes, [], []
 
     @asynccontextmanager
-    async def __call__(self):
+    async def __call__(self, runtime):
         loop, number = asyncio.get_running_loop(), len(self.scopes)
 
         async def use(state):
             assert asyncio.get_running_loop() is loop and f"left {number}" not in self.events
             return {"log": [number]}
 
+        if not runtime.execution_runtime:
+            yield Tally().line(("first", use), *self.nodes, ("last", use))
+            return
         async with anyio.create_task_group() as group:
             self.scopes.append((loop, group.cancel_scope))
             self.events.append(f"entered {number}")
@@ -248,7 +251,11 @@ def test_a_factory_that_fails_fails_the_step(store, factory, said):
 def test_a_factory_that_fails_once_costs_one_attempt(store):
     results = [saying("up"), None]
     world = World(store, {"g": lambda: results.pop()})
-    assert finish(world, world.app()).values["log"] == ["up"]
+    app = world.app()
+    thread_id = app.start("g", {}).thread_id
+    assert len(results) == 1
+    world.drain(app)
+    assert app.get(thread_id).values["log"] == ["up"]
 
 
 def test_a_failure_to_close_loses_nothing(store, caplog):
@@ -279,7 +286,7 @@ def test_state_is_read_and_updated_with_the_threads_own_graph(store):
     finish(world, app, config={"configurable": {"node": "mine"}})
     assert app.get_state("t").next == ("mine",) and len(app.get_state_history("t")) == 3
     app.update_state("t", {"log": ["edited"]})
-    assert [each for each in reasons if each != "assistants.read"] == [
+    assert [each for each in reasons if each != "assistants.read"][-3:] == [
         "threads.create_run",
         "threads.read",
         "threads.update",

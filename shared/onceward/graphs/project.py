@@ -136,6 +136,8 @@ class Project:
             try:
                 if value is not None:
                     os.environ.setdefault(name, value if isinstance(value, str) else json.dumps(value))
+            except UnicodeError:
+                raise Refused(f"this locale cannot hold the variable {name!r}: set PYTHONUTF8=1") from None
             except (ValueError, OSError):
                 raise Refused(f"the `env` of {CONFIG} has a bad name or value, at {name[:40]!r}") from None
 

@@ -236,11 +236,11 @@ def _choose(found: Sequence["OldThread"]) -> "OldThread":
 @contextmanager
 def _explained(thread_id: str) -> Iterator[None]:
     """Reducers and old data can raise anything."""
-    from onceward.stepping.old_checkpointer import Unreadable
+    from onceward.stepping.old_checkpointer import CheckpointerUnreadable
 
     try:
         yield
-    except Unreadable:
+    except CheckpointerUnreadable:
         raise
     except Exception as error:
         reason = error if isinstance(error, OncewardError) else describe(error)

@@ -21,7 +21,7 @@ _READ_SECONDS = 60
 _THREADS = "SELECT DISTINCT thread_id FROM checkpoints"
 
 
-class Unreadable(OncewardError):
+class CheckpointerUnreadable(OncewardError):
     """The old database may hold the thread, so nothing may be done as if it did not.
 
     The request is not at fault, so a message that carried it comes again.
@@ -122,7 +122,7 @@ class OldCheckpointer(BaseCheckpointSaver[Any]):
             finally:
                 future.cancel()
         except Exception as error:
-            raise Unreadable(self._graph, error) from error
+            raise CheckpointerUnreadable(self._graph, error) from error
 
     def _usable_home(self) -> asyncio.AbstractEventLoop | None:
         """The saver's own loop, unless that has stopped or this very call blocks it."""
@@ -147,7 +147,7 @@ def old_checkpointers(prepared: PreparedGraph) -> Iterator[list[OldCheckpointer]
                 if not isinstance(named, BaseCheckpointSaver):
                     raise TypeError(f"{path} gives a {type(named).__name__}, not a checkpointer")
             except Exception as error:
-                raise Unreadable(prepared.name, error) from error
+                raise CheckpointerUnreadable(prepared.name, error) from error
             savers.append(named)
         if isinstance(own := prepared.graph.checkpointer, BaseCheckpointSaver) and own not in savers:
             savers.append(own)

@@ -141,7 +141,7 @@ class OldThread:
                 _note_subgraph(found, pause)
         if writes := _finished_writes(self._latest):
             ending.changes[f"{WRITES}None"] = encode(writes, name="pending writes")
-        state = state_snapshot(self.prepared, self.id, applied(snapshot, ending.changes))
+        state = state_snapshot(self.prepared, self.id, applied(snapshot, ending.changes), ())
         if not state.tasks:
             return OldEnding(
                 {name: data for name, data in ending.changes.items() if name.startswith(STATEFUL)}
