@@ -227,6 +227,9 @@ def test_a_misspelt_key_of_our_own_is_refused(project):
     project({"langgraph.json": json.dumps({"graphs": {}, "onceward": {"tool": {}}})})
     with pytest.raises(Refused, match="did you mean 'tools'"):
         Graphs.from_file()
+    project({"langgraph.json": json.dumps({"graphs": {}, "onceward": {"tools": {"efects": ["pay"]}}})})
+    with pytest.raises(Refused, match="efects"):
+        Graphs.from_file()
 
 
 _WORDS = st.sampled_from(

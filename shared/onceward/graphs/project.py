@@ -13,6 +13,7 @@ import msgspec
 
 from onceward.errors import NotFound, Refused
 from onceward.graphs import loader
+from onceward.graphs.tool_names import ToolNames
 
 CONFIG = "langgraph.json"
 
@@ -118,6 +119,7 @@ class Project:
             raise NotFound(f"cannot read {path}: {error.strerror}") from None
         except (ValueError, RecursionError, msgspec.ValidationError) as error:
             raise Refused(f"bad {path}: {error}") from None
+        ToolNames.of(self.raw)  # refuses a bad entry now, and not when a tool is called
         self.notes += self._without_effect()
 
     def apply(self) -> None:
