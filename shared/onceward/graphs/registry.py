@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, Self
 from onceward.errors import NotFound, OncewardError, Refused
 from onceward.graphs import loader
 from onceward.graphs.factories import Factory, graph_or_factory
-from onceward.graphs.project import CONFIG, Project, Source
+from onceward.graphs.project import CONFIG as CONFIG
+from onceward.graphs.project import Project, Source
 from onceward.settings import Settings
 
 if TYPE_CHECKING:
@@ -100,6 +101,10 @@ class Graphs(Mapping[str, "Graph"]):
             return None
         loaded = self.load(name)
         return loaded.classes() if isinstance(loaded, Factory) else loaded
+
+    def needs_config(self, name: str) -> bool:
+        """Whether it is a factory that makes no graph, and so none of its classes, without a run's config."""
+        return isinstance(self.classes(name), Factory)
 
     def variable(self, spec: str) -> Any:
         """Import a `path.py:variable` that langgraph.json names."""
