@@ -132,6 +132,7 @@ def test_a_thread_stays_in_format_1_while_an_old_worker_holds_a_lease(store):
     for needs_format_2 in (
         lambda: threads.update(world.backend, name, {"n": 1}),
         lambda: submit(world.backend, Submission.of("invoices", {}, thread_id=name, group="acme")),
+        lambda: app.queries.thread(name).change(lambda change: change.append({"v:n": b"1"})),
     ):
         with pytest.raises(OlderWorkerBusy, match="try again"):
             needs_format_2()

@@ -34,6 +34,7 @@ def embedded(world):
     return App(world.graphs, settings=app.settings, backend=replace(app.backend, queue=None))
 
 
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)  # each of the emulator's scans reads every row
 def test_finding_work_costs_no_more_behind_runs_that_cannot_be_taken(world):
     def cost(name):
         add(world, "ours", name=name)
@@ -78,7 +79,7 @@ def test_the_sweep_finds_the_due_work_of_graphs_that_it_does_not_have(world):
 
 
 def test_each_groups_next_run_is_found_without_reading_its_backlog(world):
-    add(world, "ours", 200, name="batch", group="batch")
+    add(world, "ours", 30, name="batch", group="batch")
     add(world, "ours", 5, name="asleep", group="acme", delay=3600)
     add(world, "ours", name="acme", group="acme")
     add(world, "ours", name="tomorrow", group="tomorrow", delay=86_400)

@@ -87,6 +87,8 @@ def test_search_follows_status_and_order(world):
     assert found(world, status=[]) == found(world, {"owner": "bo"}) == []
     for wanted in (None, {"owner": "ann"}):
         assert found(world, wanted) == ["running", "done", "waiting", "dead", "empty"]
+        first = threads.search(world.backend, wanted, limit=2)
+        assert found(world, wanted, limit=2, after=first[-1]) == ["waiting", "dead"]
         assert found(world, wanted, order="created") == ["running", "dead", "waiting", "done", "empty"]
 
 
@@ -132,6 +134,7 @@ def test_an_archived_thread_is_still_found_and_a_deleted_one_leaves_only_a_tombs
     assert create(world, "used").metadata == {}
 
 
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)  # each of the emulator's scans reads every row
 def test_pages_of_any_search_add_up_to_what_a_plain_filter_gives(world):
     rng, bulk, made = random.Random(1), InBulk(world.store), []
     for n in range(150):
@@ -149,6 +152,7 @@ def test_pages_of_any_search_add_up_to_what_a_plain_filter_gives(world):
         assert bool(pages) == (wanted.get("a") is not True)
 
 
+@pytest.mark.parametrize("store", ["sqlite"], indirect=True)  # each of the emulator's scans reads every row
 def test_a_search_reads_about_what_it_returns(world):
     bulk = InBulk(world.store)
     for n in range(600):
@@ -159,7 +163,7 @@ def test_a_search_reads_about_what_it_returns(world):
         world.counts.clear()
         assert len(found(world, wanted)) == world.counts["rows"] == count
         assert world.counts["scans"] <= 5
-    assert world.counts["entries"] < 500
+    assert world.counts["entries"] < 150
 
 
 def test_index_entries_are_small_and_few_whatever_the_metadata(world):

@@ -99,10 +99,11 @@ def _run_rows(part: str, run: RunRecord, head: Head) -> list[Row]:
 
 
 def _fits_format_1(before: Head, head: Head, saved: Sequence[RunRecord]) -> bool:
-    """Whether release 0.1.0 would understand all of the change. It drops the fields that it does not know."""
+    """Whether release 0.1.0 would understand the change. It drops new fields, and misreads new frames."""
     new_leases = {slot.lease for slot in head.run.slots} - {0, *(slot.lease for slot in before.run.slots)}
     fields = {name for run in (head.run, *saved) for name in msgspec.to_builtins(run)}
-    return not new_leases and fields <= _RUN_FIELDS_1 and head.metadata == before.metadata
+    same = (head.metadata, head.frames) == (before.metadata, before.frames)
+    return same and not new_leases and fields <= _RUN_FIELDS_1
 
 
 def _in_format_2(part: str, before: Head | None, head: Head, now: float) -> list[Mutation]:

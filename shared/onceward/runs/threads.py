@@ -19,7 +19,7 @@ from onceward.storage.ports import Backend, Delete, IndexEntry, Insert, KeyRange
 
 MAX_RESULTS = 1000
 _TERMS_JOINED = 8  # the rest of a filter is checked on the heads
-_FIRST_PAGE, _LARGEST_PAGE = 32, 2048
+_SMALLEST_PAGE, _LARGEST_PAGE = 32, 2048
 _HEADS_A_READ = 100
 _LAST_KEY = "\U0010ffff"
 
@@ -113,7 +113,7 @@ def search(
     if not wanted:  # a thread in format 1 has no metadata, and is listed only by its runs
         lists[0] += map(layout.run_lane_1, statuses)
     start = IndexEntry(after.ranks[order], layout.thread_part(after.thread_id), "") if after else None
-    candidates = _in_all([_Reader(store, lanes) for lanes in lists], start)
+    candidates = _in_all([_LaneReader(store, lanes) for lanes in lists], start)
     found: dict[str, ThreadInfo] = {}
     size = limit
     while len(found) < limit and (page := list(islice(candidates, min(size, _HEADS_A_READ)))):
@@ -173,25 +173,29 @@ def _stands_for(entry: IndexEntry, head: Head) -> bool:
     return head.in_format_1 and entry.key == layout.run_key(head.run.number)
 
 
-class _Reader:
+class _LaneReader:
     """Reads some lanes as one list, newest first, and skips what it is asked to without reading it."""
 
     def __init__(self, store: Store, lanes: Sequence[str]) -> None:
         self._store, self._lanes = store, lanes
         self._page: deque[IndexEntry] = deque()
-        self._size, self._more = _FIRST_PAGE, True
+        self._more = True
+        self._asked = 0
+        """How many times the page in hand has been of use."""
 
     def first_below(self, bound: IndexEntry | None) -> IndexEntry | None:
         while self._page and bound and self._page[0] >= bound:
             self._page.popleft()
         if not self._page and self._more:
-            self._page.extend(self._store.scan(self._lanes, limit=self._size, after=bound, descending=True))
-            self._more = len(self._page) == self._size
-            self._size = min(2 * self._size, _LARGEST_PAGE)
+            # Pages grow while most of each is used, and stay small while most is skipped.
+            size = min(max(4 * self._asked, _SMALLEST_PAGE), _LARGEST_PAGE)
+            self._page.extend(self._store.scan(self._lanes, limit=size, after=bound, descending=True))
+            self._more, self._asked = len(self._page) == size, 0
+        self._asked += 1
         return self._page[0] if self._page else None
 
 
-def _in_all(readers: Sequence[_Reader], bound: IndexEntry | None) -> Iterator[IndexEntry]:
+def _in_all(readers: Sequence[_LaneReader], bound: IndexEntry | None) -> Iterator[IndexEntry]:
     """The threads that every reader lists. A thread has one rank in all, so each skips to the furthest."""
     while True:
         firsts = []
