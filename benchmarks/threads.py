@@ -1,4 +1,4 @@
-"""Times thread search on SQLite: `python benchmarks/threads.py [THREADS]`."""
+"""The processor time of thread search on SQLite: `python benchmarks/threads.py [THREADS]`."""
 
 import statistics
 import sys
@@ -16,7 +16,10 @@ SEARCHES: dict[str, dict[str, Any]] = {
     "no filter": {},
     "a status that none has": {"status": "dead"},
     "a value that all have": {"metadata": {"graph": "chat"}},
-    "one owner's, with that value and a status": {"metadata": {"graph": "chat", "owner": 7}, "status": "empty"},
+    "one owner's, with that value and a status": {
+        "metadata": {"graph": "chat", "owner": 7},
+        "status": "empty",
+    },
     "two values that half have each, and none both": {"metadata": {"even": True, "odd": True}},
 }
 
@@ -39,14 +42,16 @@ def main(count: int) -> None:
     with tempfile.TemporaryDirectory() as folder:
         backend = Backend(Loading(Path(folder) / "onceward.db"))
         for n in range(count):
-            threads.create(backend, None, {"graph": "chat", "owner": n % 10_000, "odd" if n % 2 else "even": True})
+            threads.create(
+                backend, None, {"graph": "chat", "owner": n % 10_000, "odd" if n % 2 else "even": True}
+            )
         backend.store.commit([])
         for name, search in SEARCHES.items():
             times = []
             for _ in range(9):
-                began = time.perf_counter()
+                began = time.process_time()
                 found = threads.search(backend, **search)
-                times.append(time.perf_counter() - began)
+                times.append(time.process_time() - began)
             print(f"{name}: {len(found)} found in {statistics.median(times) * 1000:.1f} ms")
 
 

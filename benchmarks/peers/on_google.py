@@ -25,8 +25,8 @@ from onceward.backends.google.tasks import tasks_client
 from onceward.backends.sqlite.store import SqliteStore
 from onceward.emulators import servers
 from onceward.emulators.stack import PROJECT
-from onceward.runs.model import thread_part
 from onceward.settings import Settings
+from onceward.storage.layout import thread_part
 from onceward.storage.ports import Backend, Insert, KeyRange, Wake
 
 _LOCATION = f"projects/{PROJECT}/locations/local"

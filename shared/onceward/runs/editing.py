@@ -7,6 +7,7 @@ from onceward.runs import status
 from onceward.runs.history import snapshot_at
 from onceward.runs.model import Slot
 from onceward.runs.replacing import without_refused
+from onceward.runs.superseding import abandon_after
 from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
 from onceward.stepping import history
@@ -30,6 +31,8 @@ def update_state(
         if unstarted and base == stored:  # a refused value is what can keep a run from taking its input
             raise Refused(f"cannot update thread {thread.id!r}: its run {why}")
         changes, pending = history.update(prepared, thread.id, run.number, base, values, as_node)
+    if checkpoint_id:
+        abandon_after(change, base)
     change.append({**dict.fromkeys(latest), **base, **changes})
     status.note(change, "updated", as_node=as_node)
     run.updated_at = change.now

@@ -29,14 +29,7 @@ from msgspec import Struct, field
 
 from onceward.effects.abandoned import Branch
 from onceward.stepping.contract import Cursor, CutShort, PendingInterrupt, Suspended
-from onceward.storage.layout import HEAD as HEAD
-from onceward.storage.layout import OUTBOX as OUTBOX
 from onceward.storage.layout import input_key as input_key
-from onceward.storage.layout import rank as rank
-from onceward.storage.layout import request_part as request_part
-from onceward.storage.layout import run_key as run_key
-from onceward.storage.layout import thread_of as thread_of
-from onceward.storage.layout import thread_part as thread_part
 from onceward.storage.ports import new_version
 
 WRITER = 2

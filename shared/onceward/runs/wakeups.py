@@ -9,7 +9,7 @@ from onceward.runs.thread import Thread
 from onceward.runs.upgrade import upgrade
 from onceward.storage.layout import OUTBOX, thread_of
 from onceward.storage.ports import Backend, KeyRange, Unavailable, Wake
-from onceward.storage.transactions import entries as entries
+from onceward.storage.transactions import entries
 
 _PAGE = 200
 # How long a sweep spends on threads in format 1. Without a queue, it is a worker that sweeps.
