@@ -85,7 +85,7 @@ def test_a_late_write_never_lands_on_the_next(store, tmp_path, how, kind, way):
     app.submit("g", {}, thread_id="t")
     world.drain(app)
     assert (calls, went_on, app.get("t").status) == ([1, 2], [2], "done")
-    assert app.worker.prepared.stores.of("g").get(HOME, "k").value == {"by": 2}
+    assert app.store_for("g").get(HOME, "k").value == {"by": 2}
 
 
 def test_the_check_and_the_write_are_one_commit(store):

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import sqlite3
 
@@ -7,12 +8,14 @@ from langgraph.store.base.embed import EmbeddingsLambda
 from langgraph.store.memory import InMemoryStore
 from langgraph.store.sqlite import SqliteStore as TheirStore
 
+from onceward.backends.sqlite.store import SqliteStore
 from onceward.errors import Refused
 from onceward.graphs.registry import Graphs
 from onceward.state import codec
 from onceward.state.memory import items
 from onceward.state.memory.index import SemanticIndex
 from onceward.state.memory.items import item_key
+from onceward.state.memory.store import open_store
 from onceward.storage.envelope import pack
 from onceward.storage.keys import path
 from onceward.storage.ports import Delete, Insert, KeyRange, Put, Row, new_version
@@ -37,7 +40,7 @@ def seeded(index=None, **texts):
 
 def memory(store, name, **graphs):
     """The graph's store, in a process that has just started."""
-    return app_of(store, **graphs).worker.prepared.stores.of(name)
+    return app_of(store, **graphs).store_for(name)
 
 
 def own(store, name="g", **seeds):
@@ -91,7 +94,7 @@ def test_a_deploy_joins_and_parts_memories_and_running_processes_follow(store):
 
 def test_a_write_that_races_a_move_lands_in_the_new_memory(store):
     world = World(store, grouped("b"))
-    running = world.app().worker.prepared.stores.of("b")
+    running = world.app().store_for("b")
     own(store, "a")
     world.store.at_commit(1, lambda commit: (memory(store, "a", **grouped("ab")), commit()))
     running.put(HOME, "k", {"text": "kept"})
@@ -100,7 +103,7 @@ def test_a_write_that_races_a_move_lands_in_the_new_memory(store):
 
 def test_the_apps_store_is_that_of_its_graphs_when_they_have_only_one(store):
     run(store, grouped("ab"), "a", "k")
-    assert keys_of(app_of(store, **grouped("ab")).worker.prepared.stores.default().search(HOME)) == ["k"]
+    assert keys_of(app_of(store, **grouped("ab")).store.search(HOME)) == ["k"]
     assert app_of(store, **grouped("ab", "c")).store.search(HOME) == []
 
 
@@ -133,7 +136,7 @@ def test_a_graphs_own_database_store_is_used_as_it_is(store):
 
     assert run(store, {"g": graph_of(node, store=theirs)}, "g", "k") == ["k"]
     assert (texts(theirs), texts(shared(store))) == ({"k": "k"}, {})
-    assert app_of(store, g=graph_of(store=theirs)).worker.prepared.stores.default() is theirs
+    assert app_of(store, g=graph_of(store=theirs)).store is theirs
     theirs.conn.close()
 
 
@@ -218,6 +221,12 @@ def test_an_item_rewritten_by_a_first_version_worker_is_embedded_again(store):
     assert ours.search(HOME, query="tea")[0].score == 1
 
 
+def test_a_file_that_the_first_version_made_without_an_app_opens(tmp_path):
+    as_first_version(SqliteStore(tmp_path / "memory.db"), "k", "tea")
+    (found,) = open_store(tmp_path / "memory.db", index={"embed": Embedder()}).search(HOME, query="tea")
+    assert (found.value, found.score) == ({"text": "tea"}, 1)
+
+
 def test_a_copy_that_dies_at_any_commit_is_finished_by_the_next_process(store, monkeypatch):
     def die(commit):
         raise Killed
@@ -230,7 +239,7 @@ def test_a_copy_that_dies_at_any_commit_is_finished_by_the_next_process(store, m
         world = World(store, {name: graph_of(store=seeded(seed="1"))})
         world.store.at_commit(number, die)
         with pytest.raises(Killed):
-            world.app().worker.prepared.stores.of(name)
+            world.app().store_for(name)
         assert keys_of(own(store, name, seed="1").search(HOME)) == ["x", "y", "z", "seed"]
 
 
@@ -267,7 +276,7 @@ def test_langgraph_json_gives_an_index_and_a_ttl(project, monkeypatch, embed):
     monkeypatch.setattr("langgraph.store.base.embed._get_init_embeddings", lambda: providers.get)
     world = project(index={"embed": embed, "dims": 3, "fields": ["text"]}, ttl={"default_ttl": 1})
     app = world.app()
-    for each in (app.store, app.worker.prepared.stores.of("other")):
+    for each in (app.store, app.store_for("other")):
         each.put(HOME, "van", {"text": "van", "title": "tea tea"})
         each.put(HOME, "tea", {"text": "tea cat"})
         assert keys_of(each.search(HOME, query="tea")) == ["tea", "van"]
@@ -293,3 +302,72 @@ def test_langgraph_json_can_name_the_store(project):
 def test_a_bad_store_key_is_refused_by_name(project, config, error):
     with pytest.raises(Refused, match=error):
         project(**config).app().submit("plain", {})
+
+
+FACTORIES = """
+from langgraph.store.memory import InMemoryStore
+from tests.memory.helpers import Embedder, graph_of
+from tests.memory.test_graph_stores import note, seeded
+TENANTS, ONE = {"acme": InMemoryStore(), "globex": InMemoryStore()}, seeded(seed="1")
+def tenant(config): return config["configurable"].get("tenant", "acme")
+def fresh(config): return graph_of(note, store=seeded({"embed": Embedder()}, **{tenant(config): "tea"}))
+def by_tenant(config): return graph_of(note, store=TENANTS[tenant(config)])
+TWO = InMemoryStore()
+def either(config): return graph_of(note, store=TWO if tenant(config) == "acme" else THREE)
+THREE = InMemoryStore()
+def kept(config): return graph_of(note, store=ONE)
+def once(): return graph_of(note, store=ONE)
+def handed(runtime): return graph_of(note, store=runtime.store)
+"""
+
+
+def factories(store, *names):
+    """A process that has just started."""
+    scope = {"__name__": "factories"}
+    exec(FACTORIES, scope)
+    return World(store, {name: scope[name] for name in names})
+
+
+def run_for(world, name, tenant, given):
+    app = world.app()
+    thread = app.submit(name, {"given": given}, config={"configurable": {"tenant": tenant}}).thread_id
+    world.drain(app)
+    return app.get(thread).values["got"]
+
+
+def test_seeds_that_a_factory_makes_for_a_run_are_that_runs_alone(store):
+    assert run_for(factories(store, "fresh"), "fresh", "acme", "1") == ["1", "acme"]
+    assert run_for(factories(store, "fresh"), "fresh", "globex", "2") == ["1", "2", "globex"]
+    ours = factories(store, "fresh").app().store
+    ours.put(("other",), "mixed", {"text": "tea van"})
+    assert keys_of(ours.search((), query="tea", limit=2)) == ["acme", "mixed"]
+    assert keys_of(asyncio.run(ours.asearch((), query="tea", limit=1, offset=1))) == ["mixed"]
+    assert (ours.get(HOME, "acme").value, ours.list_namespaces()) == ({"text": "tea"}, [HOME, ("other",)])
+    ours.put(HOME, "acme", {"text": "mine"})
+    assert texts(factories(store, "fresh").app().store) == {"1": "1", "2": "2", "acme": "mine"}
+
+
+@pytest.mark.parametrize("name", ["by_tenant", "either"])
+def test_a_factory_that_keeps_a_store_for_each_tenant_has_a_memory_for_each(store, name):
+    turns = [("acme", "1"), ("globex", "2"), ("acme", "3")]
+    found = [run_for(factories(store, name), name, *turn) for turn in turns]
+    assert found == [["1"], ["2"], ["1", "3"]]
+
+
+def test_factories_share_the_store_object_or_the_store_that_they_are_handed(store):
+    names = "kept", "once", "handed"
+    assert [run_for(factories(store, *names), name, "", name) for name in names] == [
+        ["kept", "seed"],
+        ["kept", "once", "seed"],
+        ["handed"],
+    ]
+    assert texts(factories(store, "handed").app().store) == texts(shared(store)) == {"handed": "handed"}
+
+
+def test_the_apps_sweep_deletes_expired_items(store):
+    world = World(store, grouped("a"))
+    world.app().store.put(HOME, "k", {"text": "private"}, ttl=1)
+    part = world.app().store.locate().part
+    world.clock.time += 61
+    world.app().sweep()
+    assert store.read([KeyRange.under(part, kind) for kind in "iov"]) == []

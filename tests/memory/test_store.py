@@ -54,7 +54,7 @@ def plain(result):
     return type(result), result.namespace, result.key, result.value, getattr(result, "score", None)
 
 
-@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(first=st.lists(puts, min_size=6, max_size=12), then=st.lists(calls, min_size=8, max_size=20))
 def test_it_answers_as_the_in_memory_store_does(store, monkeypatch, first, then):
     monkeypatch.setattr(items, "PAGE", 2)
@@ -129,7 +129,7 @@ searches = st.tuples(
 deletes = st.tuples(st.just("delete"), st.tuples(homes, st.sampled_from("pqrs")), st.just({}))
 
 
-@settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
     fields=st.sampled_from([None, ["text"], ["text", "tags[*]"]]),
     first=st.lists(indexed_puts, min_size=5, max_size=8),

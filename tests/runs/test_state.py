@@ -8,12 +8,10 @@ from langchain_core.messages import AIMessage
 from langgraph.channels import DeltaChannel, UntrackedValue
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState
-from langgraph.store.memory import InMemoryStore
 from langgraph.types import Send, interrupt
 
-from onceward import App
 from onceward.backends.sqlite.store import SqliteStore
-from onceward.errors import OncewardError, Refused
+from onceward.errors import Refused
 from onceward.storage.ports import KeyRange
 from tests.stepping.cases import concatenate
 from tests.support.graphs import Tally, asking, count_up, repeat
@@ -235,13 +233,6 @@ def test_a_fork_holds_none_of_the_abandoned_writes(store, t):
     world.drain()
     assert app.get("t").values == {"log": ["a", "fork", "c"]}
     assert app.get_state("t", checkpoint_id).values == {"log": ["a"]}
-
-
-def test_a_store_with_a_vector_index_is_refused(t):
-    store = InMemoryStore(index={"dims": 1, "embed": lambda texts: [[1.0] for _ in texts]})
-    app = App({"g": t.line("a").compile(store=store)})
-    with pytest.raises(OncewardError, match="vector search"):
-        app.submit("g", {})
 
 
 def test_a_failed_branch_of_a_wide_step_is_the_only_one_run_again(store, t):

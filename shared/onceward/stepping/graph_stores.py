@@ -3,12 +3,13 @@
 An `InMemoryStore` or `InMemoryCache` would be empty in the next process, so a durable one stands in for it.
 """
 
+import inspect
 import threading
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from langgraph.cache.base import BaseCache
@@ -18,11 +19,13 @@ from langgraph.store.base import BaseStore, Op, Result
 from langgraph.store.memory import InMemoryStore
 
 from onceward.errors import OncewardError
+from onceward.graphs.factories import Factory, server_runtime
 from onceward.graphs.registry import Graphs
 from onceward.state.code_version import code_version
 from onceward.state.memory import owners, writer
 from onceward.state.memory.index import SemanticIndex
 from onceward.state.memory.items import SHARED, Items
+from onceward.state.memory.run_seeds import StoreWithRunSeeds
 from onceward.state.memory.search import SemanticSearch
 from onceward.state.memory.seeds import plant, seeds_of
 from onceward.state.memory.store import DurableStore
@@ -62,18 +65,16 @@ class GraphStores:
         return self._shared
 
     def of(self, name: str) -> BaseStore:
-        return self.store_for(name, self._graphs[name])
+        return self.store_for(name, self._graph(name))
 
     def default(self) -> BaseStore:
         """The store that every graph has, if they have the same one, and otherwise the shared memory."""
-        stores = {}
-        for name in self._graphs:
-            try:
-                stores[name] = self._graphs[name].store
-            except OncewardError:  # it may be a factory that needs a run's config
-                return self.shared()
-        if len({id(store) for store in stores.values()}) == 1:
-            return self.of(next(iter(stores)))
+        try:
+            graphs = {name: self._graph(name) for name in self._graphs}
+        except OncewardError:  # it may be a factory that needs a run's config
+            return self.shared()
+        if len({id(graph.store) for graph in graphs.values()}) == 1:
+            return self.store_for(*graphs.popitem())
         return self.shared()
 
     def store_for(self, name: str, graph: Graph) -> BaseStore:
@@ -82,12 +83,13 @@ class GraphStores:
             return self.shared()
         if not isinstance(store, InMemoryStore):
             return store
-        # Both import the user's code, which must not be done with the lock held.
-        config, loaded = self._config, self._loaded
+        # These import the user's code, which must not be done with the lock held.
+        config, loaded, made_by = self._config, self._loaded, self._factory(name)
         with self._lock:
             known = self._stand_ins.setdefault(store, {})
             if name not in known:
-                known[name] = self._stand_in(name, store, config, loaded, set(known))
+                known[name] = self._stand_in(name, store, config, loaded, made_by)
+                self._redirect(store, known[name])
             return known[name]
 
     def cache_for(self, name: str, graph: Graph) -> BaseCache[Any] | None:
@@ -115,44 +117,64 @@ class GraphStores:
         index = _index_of(config.custom) or config.semantic_index
         store = DurableStore(lambda: items, index, config.ttl)
         if config.custom is not None:
-            plant(store.locate, seeds_of(config.custom), index, complete=False)
+            plant(store.locate, seeds_of(config.custom), index)
             self._redirect(config.custom, store)
         return store
 
     @cached_property
     def _loaded(self) -> dict[str, Graph]:
-        """Every graph that is not made by a factory. Who shares with whom must not depend on load order."""
+        """Every graph that is the same for all runs. Who shares with whom must not depend on load order."""
         loaded = {}
         for name in self._graphs:
             with suppress(OncewardError):  # said when that graph is needed; the others still run
-                if isinstance(graph := self._graphs.load(name), Pregel):
-                    loaded[name] = graph
+                if (factory := self._factory(name)) is None or _makes_one_graph(factory):
+                    loaded[name] = self._graphs[name]
         return loaded
 
+    def _factory(self, name: str) -> Factory | None:
+        loaded = self._graphs.load(name) if name in self._graphs else None
+        return loaded if isinstance(loaded, Factory) else None
+
+    def _graph(self, name: str) -> Graph:
+        """A factory may compile with the store that it is handed, so it is handed the real one."""
+        if (factory := self._factory(name)) is None:
+            return self._graphs[name]
+        runtime = partial(server_runtime, "assistants.read", self.shared())
+        with closing(factory.open({"configurable": {}, "metadata": {}}, runtime)) as opened:
+            return cast(Graph, opened.value)
+
     def _stand_in(
-        self, name: str, store: InMemoryStore, config: StoreConfig, loaded: dict[str, Graph], met: set[str]
+        self,
+        name: str,
+        store: InMemoryStore,
+        config: StoreConfig,
+        loaded: dict[str, Graph],
+        made_by: Factory | None,
     ) -> DurableStore:
         holders = {other for other, graph in loaded.items() if graph.store is store}
-        replaced = _replaced.setdefault(store, _Replaced())
+        kept_as = _kept_as(made_by, store) if made_by and not holders else None
         # A factory that returns another graph's store is lent that graph's memory, for this run only.
-        owner = name if name in holders or not holders else min(holders)
+        owner = name if name in holders else min(holders, default=name + (kept_as or ""))
         locate = partial(owners.locate, self._backend, owner)
         if owner not in self._assigned:
+            seen = _replaced.setdefault(store, _Replaced()).memories
             others = {other for other, graph in loaded.items() if isinstance(graph.store, InMemoryStore)}
-            owners.assign(self._backend, holders or {name, *met}, others - holders, replaced.memories)
-            replaced.memories.add(locate().part)
+            owners.assign(self._backend, holders or {owner}, others - holders, seen)
+            seen.add(locate().part)
             self._assigned.add(owner)
         index = _index_of(store) or config.semantic_index
-        search = self._search(min(holders or {name}), index) if index else None
+        search = self._search(min(holders or {owner}), index) if index else None
         durable = DurableStore(locate, index, config.ttl, search)
+        if not any(store._data.values()):
+            return durable
+        if made_by and not holders and kept_as is None and inspect.signature(made_by.function).parameters:
+            return StoreWithRunSeeds(durable, store)
         seeds = seeds_of(store)
-        fingerprints = {key: seed.fingerprint for key, seed in seeds.items()}
-        # An empty store says nothing about seeds, since another program may do the seeding. Nor does a
-        # factory's store list them all, since it may seed each run with its own.
-        if seeds and self._planted.get(owner) != fingerprints:
-            plant(locate, seeds, index, complete=bool(holders))
+        if self._planted.get(owner) != (
+            fingerprints := {key: seed.fingerprint for key, seed in seeds.items()}
+        ):
+            plant(locate, seeds, index)
             self._planted[owner] = fingerprints
-        self._redirect(store, durable)
         return durable
 
     def _search(self, owner: str, index: SemanticIndex) -> SemanticSearch:
@@ -163,6 +185,34 @@ class GraphStores:
     def _redirect(self, original: InMemoryStore, durable: DurableStore) -> None:
         _install_redirect()
         _replaced.setdefault(original, _Replaced()).stand_ins[id(self._backend.store)] = durable
+
+
+def _makes_one_graph(factory: Factory) -> bool:
+    inner = inspect.unwrap(factory.function)
+    opens = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
+    return not (opens or inspect.signature(factory.function).parameters)
+
+
+def _kept_as(factory: Factory, store: InMemoryStore) -> str | None:
+    """What tells this store from others that the factory's module keeps, such as one for each tenant.
+
+    That is its key in a dict, its variable if the factory names several, or else "". None if it is not kept.
+    """
+
+    def store_in(value: Any) -> object:
+        return value.store if issubclass(type(value), Pregel) else value
+
+    function = inspect.unwrap(factory.function)
+    variables = dict(getattr(function, "__globals__", {}))
+    tables = [list(value.items()) for value in variables.values() if issubclass(type(value), dict)]
+    if keys := [repr(key) for table in tables for key, value in table if store_in(value) is store]:
+        return f"[{min(keys)}]"
+    if not any(store_in(value) is store for value in variables.values()):
+        return None
+    named = {name: store_in(variables.get(name)) for name in function.__code__.co_names}
+    if len({id(each) for each in named.values() if isinstance(each, InMemoryStore)}) < 2:
+        return ""
+    return "." + min((name for name, each in named.items() if each is store), default="")
 
 
 def _index_of(store: BaseStore | None) -> SemanticIndex | None:

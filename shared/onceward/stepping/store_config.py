@@ -9,7 +9,8 @@ import msgspec
 from langgraph.store.base import BaseStore, TTLConfig
 
 from onceward.errors import Refused
-from onceward.graphs.registry import CONFIG, Graphs
+from onceward.graphs.project import CONFIG
+from onceward.graphs.registry import Graphs
 from onceward.state.memory.index import SemanticIndex
 
 

@@ -47,10 +47,11 @@ def seeds_of(store: InMemoryStore) -> dict[str, Seed]:
     return found
 
 
-def plant(
-    locate: Callable[[], Items], seeds: dict[str, Seed], index: SemanticIndex | None, *, complete: bool
-) -> None:
-    """With `complete`, these are all the seeds there are, so an untouched item of any other is deleted."""
+def plant(locate: Callable[[], Items], seeds: dict[str, Seed], index: SemanticIndex | None) -> None:
+    """An item whose seed is no longer among them is deleted, unless it has been written since.
+
+    No seeds at all say nothing, since another program may do the seeding.
+    """
 
     def write(group: list[ItemWrite]) -> list[Mutation]:
         keys = ["s" + each.row_key[1:] for each in group]
@@ -78,11 +79,10 @@ def plant(
                     draft.delete("i" + key[1:])
         return draft.finish()
 
+    if not seeds:
+        return
     items = locate()
-    rows = (
-        items.under("s/") if complete else [row for keys in pages(seeds) for row in items.rows(keys).values()]
-    )
-    given = {row.key: record.fingerprint for row in rows if (record := _record(row))}
+    given = {row.key: record.fingerprint for row in items.under("s/") if (record := _record(row))}
     now = items.clock.now()
     new = (_write(seed, index, now) for key, seed in seeds.items() if given.get(key) != seed.fingerprint)
     for group in commit_groups(new):
