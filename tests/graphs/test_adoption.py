@@ -23,7 +23,7 @@ from langgraph.types import Command, Interrupt, Send, interrupt
 from onceward.errors import NotFound, OncewardError, Refused
 from onceward.runs import adoption
 from onceward.saver.interface import StoreSaver
-from tests.support.graphs import State, Tally, asking, count_up, repeat
+from tests.support.graphs import State, Tally, asking, count_up, fail, repeat
 from tests.support.world import Killed, World
 
 T = {"configurable": {"thread_id": "t"}}
@@ -344,6 +344,28 @@ def test_a_run_that_stopped_part_way_waits_for_a_person(store, saver, stop):
     world.app().invoke(world.take())
     assert tally == {"a": 1, "i": 1}
     assert world.app().get_state("t").values["log"] == ["a", "a", "i"]
+
+
+def test_a_question_that_a_subgraph_got_past_is_not_pending(store, saver):
+    graph = (
+        Tally().line(("sub", Tally().line(("ask", asking("?")), ("fails", fail)).compile())).compile(saver)
+    )
+    graph.invoke({}, T)
+    with pytest.raises(ValueError, match="broken"):
+        graph.invoke(Command(resume="yes"), T)
+    run = World(store, {"g": graph}).app().get("t")
+    assert (run.status, run.interrupts) == ("waiting", ())
+
+
+def test_an_adopted_thread_is_archived_and_restored(store):
+    graph = chat(InMemorySaver())
+    graph.invoke({"log": ["old"]}, T)
+    world = World(store, {"g": graph})
+    world.app().get("t")
+    world.clock.time += 86400
+    world.app().archive(0.5)
+    assert world.app().threads.get("t").archived
+    assert turn(world).values["log"] == ["old", "a", "b", "new", "a", "b"]
 
 
 def test_what_was_given_with_an_answer_is_kept(store, saver):

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from onceward.errors import NotFound, OncewardError, Refused
 from onceward.graphs import loader
 from onceward.graphs.factories import Factory, graph_or_factory
-from onceward.graphs.project import CONFIG as CONFIG
-from onceward.graphs.project import Project, Source
+from onceward.graphs.project import CONFIG, Project, Source
 from onceward.settings import Settings
 
 if TYPE_CHECKING:
