@@ -17,6 +17,7 @@ from langgraph.types import interrupt
 
 from onceward.errors import Refused
 from onceward.state.memory.store import open_store
+from onceward.storage.ports import Insert
 from tests.memory.helpers import State, durable, graph_of
 from tests.support.world import World
 
@@ -89,8 +90,14 @@ def test_a_late_write_never_lands_on_the_next(store, tmp_path, how, kind, way):
 
 
 def test_the_check_and_the_write_are_one_commit(store):
+    def cancel_first(commit, mutations):
+        if any(isinstance(each, Insert) and each.row.part == "memory/" for each in mutations):
+            world.store.on_commit = None
+            world.app().cancel("t")
+        commit(mutations)
+
     def node(state):
-        world.store.at_commit(1, lambda commit: (world.app().cancel("t"), commit()))
+        world.store.on_commit = cancel_first
         get_store().put(HOME, "k", {})
 
     world = World(store, {"g": graph_of(node)})

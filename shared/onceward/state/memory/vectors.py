@@ -50,7 +50,7 @@ class _Block(NamedTuple):
 
 
 @dataclass
-class _Namespace:
+class _NamespaceVectors:
     entries: dict[str, VectorEntry] = field(default_factory=dict)
     unscored: dict[str, VectorEntry] = field(default_factory=dict)
     blocks: list[_Block] = field(default_factory=list)
@@ -121,7 +121,7 @@ class VectorCache:
 
     def __init__(self, dims: int) -> None:
         self._dims, self._lock, self._tick = dims, threading.Lock(), 0
-        self._namespaces = SizedCache[str, _Namespace](MAX_BYTES)
+        self._namespaces = SizedCache[str, _NamespaceVectors](MAX_BYTES)
         self._log_end: dict[str, int] | None = None
 
     def forget(self, orders: Iterable[str]) -> None:
@@ -154,8 +154,8 @@ class VectorCache:
             if namespace := self._namespaces.get(_stamp_of(order)):
                 namespace.changed.add(order)
 
-    def _load(self, items: Items, stamps: set[str], usable: Usable) -> dict[str, _Namespace]:
-        loaded = {stamp: _Namespace() for stamp in stamps}
+    def _load(self, items: Items, stamps: set[str], usable: Usable) -> dict[str, _NamespaceVectors]:
+        loaded = {stamp: _NamespaceVectors() for stamp in stamps}
         for some in pages(sorted(stamps)):
             for page in pages(items.under(*(f"o/{stamp}/" for stamp in some)), _BLOCK_ITEMS):
                 keys = {row.key[2:]: unpack(row.value, str) for row in page}
@@ -165,7 +165,7 @@ class VectorCache:
                 self._add(loaded, keys, values, usable)
         return loaded
 
-    def _reread(self, items: Items, stale: dict[str, _Namespace], usable: Usable) -> None:
+    def _reread(self, items: Items, stale: dict[str, _NamespaceVectors], usable: Usable) -> None:
         changed = sorted(order for namespace in stale.values() for order in namespace.changed)
         for orders in pages(changed, _BLOCK_ITEMS):
             rows = items.rows(kind + order for order in orders for kind in ("o/", "v/"))
@@ -176,7 +176,11 @@ class VectorCache:
             self._add(stale, keys, {key[2:]: row.value for key, row in rows.items() if key[0] == "v"}, usable)
 
     def _add(
-        self, into: dict[str, _Namespace], keys: dict[str, str], values: dict[str, bytes], usable: Usable
+        self,
+        into: dict[str, _NamespaceVectors],
+        keys: dict[str, str],
+        values: dict[str, bytes],
+        usable: Usable,
     ) -> None:
         def record(order: str) -> StoredVectors | None:
             found = unpack(values[order], StoredVectors) if order in values else None
