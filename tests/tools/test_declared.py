@@ -201,3 +201,15 @@ def test_a_shared_result_answers_the_call_that_asked(rig, provider):
     run = rig.run(agent(onceward.effect(pay, key=lambda order: order, name="shared"), model=model), ASK)
     answers = [each.tool_call_id for each in run.values["messages"] if each.type == "tool"]
     assert (answers, provider.applied) == (["c0-0", "c1-0"], ["A"])
+
+
+def test_a_tool_keeps_its_state_between_calls(rig, mark):
+    class Numbering(Counting):
+        last: int = 0
+
+        def _run(self, order: str):
+            self.last += 1
+            return self.last
+
+    model = ScriptedModel(script=[[("pay", {"order": "A"})]] * 2)
+    assert told(rig.run(agent(mark(Numbering()), model=model), ASK)) == ["1", "2"]

@@ -76,6 +76,17 @@ def test_so_do_those_that_langchains_own_adapter_keeps(about, kind):
     assert kind_of(tool, ToolNames(), needs_approval=False) is kind
 
 
+def test_a_tool_whose_coroutine_was_wrapped_is_still_known(shop):
+    tool = shop.tool("pay", handle_tool_errors=False)
+    original = tool.coroutine
+
+    async def authenticated(**arguments):
+        return await original(**arguments)
+
+    tool.coroutine = authenticated
+    assert kind_of(tool, ToolNames(), needs_approval=False) is ToolKind.CONSEQUENTIAL
+
+
 def test_a_lost_connection_goes_to_a_person(rig, shop):
     run = rig.run(placed(asking(shop.tool("pay"), "dies"), "subgraph", True), ASK)
     assert (run.status, rig.states(), shop.calls()) == ("dead", ["unknown"], ["dies"])

@@ -9,6 +9,7 @@ from langchain_core.tools import BaseTool
 from langgraph.graph import MessagesState
 from langgraph.types import RetryPolicy
 
+import onceward
 from tests.effects.parts import chain
 from tests.support.graphs import ScriptedModel
 from tests.tools.parts import (
@@ -61,15 +62,19 @@ def test_a_tool_that_a_node_calls_itself_is_not_retried_however_its_error_is_wra
 
 
 @pytest.mark.parametrize("build", [tool_node, agent])
-@pytest.mark.parametrize("sibling", ["refused", "blocked"])
+@pytest.mark.parametrize("sibling", ["refused", "blocked", "sleeps"])
 def test_a_siblings_passing_failure_does_not_get_it_retried(rig, provider, awaited, where, sibling, build):
     paid, started, failed = [], threading.Event(), threading.Event()
-    send = provider.call if sibling == "refused" else provider.effect("key")
+    sends = {
+        "refused": provider.call,
+        "blocked": provider.effect("key"),
+        "sleeps": lambda _: onceward.sleep(60),
+    }
 
     def look(order):
         assert started.wait(20)
         threading.Timer(0.03, failed.set).start()
-        return send(order)
+        return sends[sibling](order)
 
     def pay(order):
         paid.append(order)
@@ -120,6 +125,19 @@ def test_that_holds_whatever_else_the_tool_does(rig, provider):
     clerk = agent(a_tool("pay", provider.call), model=Blinking(script=[[("pay", {"order": "A"})]]))
     ask = a_tool("ask", lambda order: provider.find(order) or clerk.invoke(ASK)["messages"][-1].text)
     assert (rig.run(agent(ask), ASK).status, provider.applied) == ("done", ["A"])
+
+
+def test_but_not_if_it_acts_on_that_failure_and_fails_itself(rig, provider):
+    clerk = agent(a_tool("look", str), model=Blinking(script=[[("look", {"order": "A"})]]))
+
+    def ask(order):
+        try:
+            return clerk.invoke(ASK)
+        except TimeoutError:
+            return provider.call("page a person")
+
+    provider.after.append(TimeoutError())
+    assert (rig.run(agent(a_tool("ask", ask)), ASK).status, len(provider.applied)) == ("dead", 1)
 
 
 def test_a_failure_that_a_policy_overcame_does_not_make_a_later_one_final(rig, provider):

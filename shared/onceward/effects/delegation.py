@@ -89,7 +89,7 @@ class _Reading:
         package = function.__globals__.get("__name__", "").partition(".")[0]
         if package in _HARMLESS_MODULES | {"asyncio"}:
             return function.__name__ not in _ACTING_NAMES
-        held = [*_closure(function), *(function.__defaults__ or ())]
+        held = [*closure(function), *(function.__defaults__ or ())]
         held += (function.__kwdefaults__ or {}).values()
         if package == "onceward":
             return function.__name__ in ("sleep", "interrupt")
@@ -145,8 +145,8 @@ def _is_inert(part: Any) -> bool:
     return issubclass(part, BaseException | Enum) or (record and not methods)
 
 
-def _closure(function: FunctionType) -> Iterator[Any]:
-    for cell in function.__closure__ or ():
+def closure(function: object) -> Iterator[Any]:
+    for cell in getattr(function, "__closure__", None) or ():
         with suppress(ValueError):  # an empty cell
             yield cell.cell_contents
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from onceward.effects.journal import Journal, under
 from onceward.effects.model import EffectRecord, Path, digest
-from onceward.errors import Fatal, Halt, causes, make_final
+from onceward.errors import Fatal, Halt, Postponed, causes, make_final, why_final
 from onceward.state.codec import decode, encode, fingerprint
 from onceward.storage.ports import Backend
 from onceward.util.bridge import Bridge
@@ -151,8 +151,8 @@ class Position:
         """Set while this is the body of that effect."""
         self.failures_inside: list[Exception] = []
         """What the tasks of the graphs that ran inside it raised."""
-        self.unrepeatable: dict[Path, str] = {}
-        """By the path that led there, why a tool that failed inside it must not be run again."""
+        self.unrepeatable: dict[Path, Exception] = {}
+        """The errors of the tools inside it that must not be run again, by the path that led there."""
         self.replies: dict[str, list[Any]] = {}
         """By prompt, the journalled model replies that this attempt has not been given yet."""
         self.unsaved_replies: list[str] = []
@@ -225,10 +225,16 @@ class Position:
 
     def _forbid_retries(self, error: BaseException) -> None:
         """Of the errors of calls that ran side by side only one comes out, but a retry would run them all."""
-        for why in list(self.unrepeatable.values())[:1]:
-            make_final(self.task.blocked.error if isinstance(self.task.blocked, Blocked) else error, why)
-            if self.parent:
-                self.parent.unrepeatable[self.path] = why
+        failure, task = next(iter(self.unrepeatable.copy().values()), None), self.task
+        if failure is None:
+            return
+        if isinstance(task.blocked or self.halt, Postponed):  # to wake the task would run them all, too
+            task.blocked = Blocked(failure)
+        make_final(
+            task.blocked.error if isinstance(task.blocked, Blocked) else error, why_final(failure) or ""
+        )
+        if self.parent:
+            self.parent.unrepeatable[self.path] = failure
 
     def replays(self, tool: str) -> bool:
         """Whether the next try of this tool is a replay."""

@@ -19,7 +19,7 @@ from onceward.effects.spec import EffectSpec
 from onceward.effects.tool_effect import NotDone, ToolEffect, as_text
 from onceward.util.bridge import AWAITED, INLINE, Bridge, finish
 
-_SPEC = "__onceward_effect__"
+_SPEC, _ORIGINAL = "__onceward_effect__", "__onceward_original__"
 
 
 def effect_name(tool: BaseTool) -> str:
@@ -40,10 +40,19 @@ def declare(tool: BaseTool, spec: EffectSpec) -> BaseTool:
     return copy
 
 
+def stand_in(tool: BaseTool, spec: EffectSpec) -> BaseTool:
+    """The same for one call, whose work the tool itself does, since it may keep state between calls."""
+    copy = declare(tool, spec)
+    vars(copy)[_ORIGINAL] = tool
+    return copy
+
+
 @cache
 def _declared_class(base: Any) -> type:
     def for_call(tool: BaseTool, tool_input: Any, options: dict[str, Any]) -> BaseTool:
-        return guarded(tool, vars(tool)[_SPEC], tool_input, options.get("tool_call_id"))
+        return guarded(
+            vars(tool).get(_ORIGINAL, tool), vars(tool)[_SPEC], tool_input, options.get("tool_call_id")
+        )
 
     def run(self: BaseTool, tool_input: Any, *args: Any, **kwargs: Any) -> Any:
         return base.run(for_call(self, tool_input, kwargs), tool_input, *args, **kwargs)
@@ -76,6 +85,7 @@ async def _invoke_whole(
     """For such a class, the effect is all of `invoke`."""
     plain = tool.model_copy()
     object.__setattr__(plain, "__class__", base)
+    plain = vars(tool).get(_ORIGINAL, plain)
     send = partial(bridge.call, plain.invoke if bridge is INLINE else plain.ainvoke, given, *args, **kwargs)
     is_call = isinstance(given, dict) and given.get("type") == "tool_call"
     arguments = _arguments(tool, given["args"] if is_call else given)

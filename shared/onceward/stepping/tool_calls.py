@@ -12,7 +12,7 @@ from onceward.effects.failures import Delivery, delivery_of
 from onceward.effects.position import Position, here, require_hooks
 from onceward.effects.spec import EffectSpec
 from onceward.effects.tool_effect import has_no_sync_form, not_run_again
-from onceward.errors import NotApplied, OncewardError, causes, make_final, why_final
+from onceward.errors import NotApplied, OncewardError, make_final, why_final
 from onceward.graphs.tool_names import ToolNames
 from onceward.stepping.task_tracking import (
     StepTasks,
@@ -71,8 +71,8 @@ def whole_call(call: "PatchedCall") -> Iterator[None]:
             result.store(hand_off.args[0], raised=True)
             raise
         except Exception as error:
-            if why := why_final(error):
-                position.unrepeatable[position.path] = why
+            if why_final(error):
+                position.unrepeatable[position.path] = error
             raise
         result.store(call.result)
 
@@ -89,7 +89,7 @@ def one_try(call: "PatchedCall") -> Iterator[None]:
     guarded = not names.isdisjoint(needing_approval(node))
     if request.tool and (spec := _spec_for(request.tool, _kind(request.tool, guarded))):
         require_hooks(position)
-        request = request.override(tool=tools.declare(request.tool, spec))
+        request = request.override(tool=tools.stand_in(request.tool, spec))
         call.args = (node, request, *call.args[2:])
     if not (isinstance(position, TaskPosition) and position.tool_call is not None):
         yield
@@ -155,6 +155,13 @@ def _may_run_again(tool: Any, error: Exception, position: Position) -> bool:
     """Whether the runtime's own retries may repeat an unmarked tool that raised this."""
     if isinstance(error, GraphBubbleUp | NotApplied | OncewardError) or has_no_sync_form(error):
         return True  # each of these says for itself what should follow
-    if any(link is inner for link in causes(error) for inner in position.failures_inside):
+    if _came_from(error, position.failures_inside):
         return True  # its sub-agent failed, and goes on from where it was
     return delivery_of(error) is Delivery.NOT_SENT or only_delegates(tool)
+
+
+def _came_from(error: BaseException, failures: list[Exception]) -> bool:
+    """An error that was only raised while one of these was being handled is the tool's own."""
+    if isinstance(error, BaseExceptionGroup):
+        return all(_came_from(member, failures) for member in error.exceptions)
+    return any(failure is error or failure is error.__cause__ for failure in failures)

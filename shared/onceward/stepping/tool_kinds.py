@@ -5,7 +5,6 @@ import gc
 import logging
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from enum import Enum
 from functools import cache
 from types import FunctionType, MethodType
@@ -15,7 +14,7 @@ from weakref import WeakKeyDictionary
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode
 
-from onceward.effects.delegation import only_delegates
+from onceward.effects.delegation import closure, only_delegates
 from onceward.graphs.tool_names import ToolNames
 
 log = logging.getLogger("onceward")
@@ -53,10 +52,17 @@ def uses_mcp() -> bool:
 def _mcp_hints(tool: BaseTool) -> dict[str, Any] | None:
     """An MCP tool's annotations, or None for any other tool. One with none has no metadata to know it by."""
     metadata = tool.metadata or {}
-    if isinstance(about := metadata.get("mcp"), dict):  # as langchain.mcp keeps them
-        return dict(about.get("tool", {}).get("annotations", {}))
-    module = getattr(getattr(tool, "coroutine", None), "__module__", None) or ""
-    return metadata if module.startswith(_MCP_MODULES) or "readOnlyHint" in metadata else None
+    about = metadata.get("mcp")
+    if isinstance(about, dict) and about.keys() & {"tool", "server"}:  # as langchain.mcp keeps them
+        described = about.get("tool")
+        return dict(described.get("annotations") or {}) if isinstance(described, dict) else {}
+    # Projects often wrap the adapter's coroutine in one of their own, to add authentication.
+    coroutine = getattr(tool, "coroutine", None)
+    parts = [coroutine, tool.handle_tool_error, *closure(coroutine)]
+    adapted = any(
+        isinstance(each, FunctionType) and str(each.__module__).startswith(_MCP_MODULES) for each in parts
+    )
+    return metadata if adapted or "readOnlyHint" in metadata else None
 
 
 _approvals: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
@@ -86,9 +92,7 @@ def _middleware(*wrappers: Any) -> Iterator[Any]:
         if isinstance(part, MethodType):
             yield part.__self__
         elif isinstance(part, FunctionType) and part.__globals__["__name__"].startswith(_WRAPPING_MODULES):
-            for cell in part.__closure__ or ():
-                with suppress(ValueError):  # an empty cell
-                    parts.append(cell.cell_contents)
+            parts += closure(part)
 
 
 @cache
