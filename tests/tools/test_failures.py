@@ -13,10 +13,10 @@ import requests
 from hypothesis import given
 from hypothesis import strategies as st
 
-from onceward.effects.failures import Delivery, delivery_of
+from onceward.effects.failures import SendStatus, send_status
 from tests.tools.parts import answered
 
-NOT_SENT, UNKNOWN, OTHER = Delivery
+NOT_SENT, UNKNOWN, OTHER = SendStatus
 
 
 class Misbehaving(BaseHTTPRequestHandler):
@@ -81,7 +81,7 @@ def raised(function, *args):
 @pytest.mark.parametrize("client", CLIENTS)
 def test_each_clients_errors(urls, client):
     got = {
-        how: delivery_of(raised(CLIENTS[client], urls(how), 0.3 if how == "hangs" else 20))
+        how: send_status(raised(CLIENTS[client], urls(how), 0.3 if how == "hangs" else 20))
         for how in EXPECTED
     }
     assert got == EXPECTED
@@ -95,7 +95,7 @@ def test_a_refusal_that_follows_a_lost_reply_is_unknown(urls, client):
         except Exception:
             CLIENTS[client](urls("refuses"), 20)
 
-    assert delivery_of(raised(twice)) is UNKNOWN
+    assert send_status(raised(twice)) is UNKNOWN
 
 
 def linked(error, *, cause=None, context=None):
@@ -104,7 +104,7 @@ def linked(error, *, cause=None, context=None):
 
 
 @pytest.mark.parametrize(
-    ("error", "delivery"),
+    ("error", "sent"),
     [
         (ConnectionError(), UNKNOWN),
         (socket.gaierror(), NOT_SENT),
@@ -119,8 +119,8 @@ def linked(error, *, cause=None, context=None):
         (ExceptionGroup("", [KeyError(), ExceptionGroup("", [answered(502)])]), UNKNOWN),
     ],
 )
-def test_causes_and_groups(error, delivery):
-    assert delivery_of(error) is delivery
+def test_causes_and_groups(error, sent):
+    assert send_status(error) is sent
 
 
 KINDS = [
@@ -139,4 +139,4 @@ def test_nothing_that_wraps_a_read_timeout_hides_it(links, circular):
         error = linked(kind(), **{"cause" if as_cause else "context": error})
     if circular:
         first.__context__ = error
-    assert delivery_of(error) is UNKNOWN
+    assert send_status(error) is UNKNOWN

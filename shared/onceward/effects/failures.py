@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from enum import Enum
 
 
-class Delivery(Enum):
+class SendStatus(Enum):
     NOT_SENT = "not_sent"
     """The receiver never acted on it: no connection was made, or it answered 429."""
     UNKNOWN = "unknown"
@@ -58,12 +58,12 @@ _HTTP_UNKNOWN = {408, 499}
 _DEEPEST = 50
 
 
-def delivery_of(error: BaseException) -> Delivery:
+def send_status(error: BaseException) -> SendStatus:
     """Judges the error with all that it wraps. One unknown outcome among them makes the whole unknown."""
     return _judge(error, connecting=False, above=())
 
 
-def status_of(error: BaseException) -> int | None:
+def http_status(error: BaseException) -> int | None:
     """The HTTP error status that a client's exception carries."""
     response = _attribute(error, "response")
     found = [_attribute(error, name) for name in ("status_code", "http_status", "status", "code")]
@@ -73,44 +73,44 @@ def status_of(error: BaseException) -> int | None:
     return next((int(each) for each in found if isinstance(each, int) and 400 <= each < 600), None)
 
 
-def _judge(error: BaseException, *, connecting: bool, above: tuple[int, ...]) -> Delivery:
+def _judge(error: BaseException, *, connecting: bool, above: tuple[int, ...]) -> SendStatus:
     names = {kind.__name__ for kind in type(error).__mro__}
-    own = _own_delivery(error, names)
-    if own is Delivery.UNKNOWN and not (connecting and type(error).__module__ in _LOW_LEVEL):
+    own = _own_status(error, names)
+    if own is SendStatus.UNKNOWN and not (connecting and type(error).__module__ in _LOW_LEVEL):
         return own
     connecting = bool(names & _CONNECTING) or (connecting and not names & _REFUSED)
     above = (*above, id(error))
 
-    def judged(errors: Iterator[BaseException | None]) -> set[Delivery]:
+    def judged(errors: Iterator[BaseException | None]) -> set[SendStatus]:
         fresh = {id(each): each for each in errors if each is not None and id(each) not in above}
         if len(above) > _DEEPEST:
-            return {Delivery.UNKNOWN}
+            return {SendStatus.UNKNOWN}
         return {_judge(each, connecting=connecting, above=above) for each in fresh.values()}
 
     wrapped = list(_wrapped(error))
     beneath = judged(iter(wrapped))
     # What was being handled can add a doubt, but cannot take one away: its handler may have sent more.
     handled = judged(each for each in [error.__context__] if not any(each is other for other in wrapped))
-    if Delivery.UNKNOWN in beneath | handled:
-        return Delivery.UNKNOWN
-    if own is Delivery.NOT_SENT or (own is None and beneath == {Delivery.NOT_SENT}):
-        return Delivery.NOT_SENT
-    return Delivery.UNKNOWN if own is None and names & _EITHER and not connecting else Delivery.OTHER
+    if SendStatus.UNKNOWN in beneath | handled:
+        return SendStatus.UNKNOWN
+    if own is SendStatus.NOT_SENT or (own is None and beneath == {SendStatus.NOT_SENT}):
+        return SendStatus.NOT_SENT
+    return SendStatus.UNKNOWN if own is None and names & _EITHER and not connecting else SendStatus.OTHER
 
 
-def _own_delivery(error: BaseException, names: set[str]) -> Delivery | None:
+def _own_status(error: BaseException, names: set[str]) -> SendStatus | None:
     """None if the error itself does not say."""
     if names & _MCP_ERRORS:
         code = _attribute(_attribute(error, "error"), "code")
-        return Delivery.UNKNOWN if code in _MCP_UNKNOWN else Delivery.OTHER
-    if status := status_of(error):
+        return SendStatus.UNKNOWN if code in _MCP_UNKNOWN else SendStatus.OTHER
+    if status := http_status(error):
         if status == 429:
-            return Delivery.NOT_SENT
-        return Delivery.UNKNOWN if status >= 500 or status in _HTTP_UNKNOWN else Delivery.OTHER
+            return SendStatus.NOT_SENT
+        return SendStatus.UNKNOWN if status >= 500 or status in _HTTP_UNKNOWN else SendStatus.OTHER
     if names & (_REFUSED | _CONNECTING):
-        return Delivery.NOT_SENT
+        return SendStatus.NOT_SENT
     if names & _LOST or (not names & _EITHER and any("Timeout" in name for name in names)):
-        return Delivery.UNKNOWN
+        return SendStatus.UNKNOWN
     return None
 
 

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from onceward.effects import results
 from onceward.effects.call import EffectCall
-from onceward.effects.failures import Delivery, delivery_of
+from onceward.effects.failures import SendStatus, send_status
 from onceward.effects.journal import under
 from onceward.effects.model import EffectRecord
 from onceward.effects.position import Blocked, Position
@@ -121,12 +121,12 @@ class ToolEffect(EffectCall):
         if isinstance(error, NotApplied):
             retryable, refused = error.retryable, True
         else:
-            delivery = delivery_of(error)
-            retryable = delivery is Delivery.NOT_SENT or isinstance(error, self.spec.not_applied)
+            sent = send_status(error)
+            retryable = sent is SendStatus.NOT_SENT or isinstance(error, self.spec.not_applied)
             retryable = retryable or has_no_sync_form(error)
             ordinary = isinstance(error, Exception if self.spec.inferred else ToolException)
             ordinary = ordinary and not (self.position.halt or isinstance(error, GraphBubbleUp))
-            refused = retryable or (ordinary and delivery is Delivery.OTHER)
+            refused = retryable or (ordinary and sent is SendStatus.OTHER)
         if not refused or (again and retryable):
             self._doubt(record, error)
         if isinstance(error, NotApplied) and not self.spec.inferred:

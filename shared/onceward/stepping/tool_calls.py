@@ -8,7 +8,7 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from onceward.effects import tools
 from onceward.effects.delegation import only_delegates
-from onceward.effects.failures import Delivery, delivery_of
+from onceward.effects.failures import SendStatus, send_status
 from onceward.effects.position import Position, here, require_hooks
 from onceward.effects.spec import EffectSpec
 from onceward.effects.tool_effect import has_no_sync_form, not_run_again
@@ -157,7 +157,7 @@ def _may_run_again(tool: Any, error: Exception, position: Position) -> bool:
         return True  # each of these says for itself what should follow
     if _came_from(error, position.failures_inside):
         return True  # its sub-agent failed, and goes on from where it was
-    return delivery_of(error) is Delivery.NOT_SENT or only_delegates(tool)
+    return send_status(error) is SendStatus.NOT_SENT or only_delegates(tool)
 
 
 def _came_from(error: BaseException, failures: list[Exception]) -> bool:
