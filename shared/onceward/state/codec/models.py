@@ -1,6 +1,7 @@
 """Pydantic models. Messages are models, and every step stores all of them, so this is the hot path."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from pydantic import BaseModel
@@ -21,17 +22,23 @@ def splitter(cls: type[BaseModel]) -> Callable[[Any], list[Any]]:
     signature = signature_of(cls)
     name = "" if generic else classes.name_of(cls)
     last_used = classes.last_used
+    take_all = itemgetter(*fields) if fields else len  # twice as fast as comparing the keys
 
     def split(model: Any) -> list[Any]:
         own = model.__dict__
         last_used[name] = cls  # what `name_of` does, without the call
+        try:
+            take_all(own)
+            unset = None
+        except KeyError:
+            unset = sorted(fields - own.keys())
         parts = [
             name or cls,
             own,
             sorted(model.__pydantic_fields_set__),
             model.__pydantic_extra__,
             model.__pydantic_private__,
-            None if own.keys() >= fields else sorted(fields - own.keys()),
+            unset,
         ]
         if signature:
             parts.append(signature)
