@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from onceward.saver.spanner import SpannerSaver as SpannerSaver
     from onceward.state.codec import reading_for as reading_for
     from onceward.state.codec import storable as storable
+    from onceward.state.memory.store import open_store as open_store
     from onceward.stepping.waits import interrupt as interrupt
     from onceward.stepping.waits import sleep as sleep
 
@@ -32,6 +33,7 @@ _HOMES = {
     "healing": "heal",
     "idempotency_key": "effects.decorator",
     "interrupt": "stepping.waits",
+    "open_store": "state.memory.store",
     "reading_for": "state.codec",
     "sleep": "stepping.waits",
     "storable": "state.codec",
