@@ -225,3 +225,18 @@ def test_a_thread_that_cannot_be_read_holds_up_no_other(tmp_path, caplog):
     store.commit([Swap(head._replace(value=b"\x01\xc1"), head.version)])
     assert (upgrade(world.backend), left_over(world)) == ((len(STORED) - 1, 1), {"done"})
     assert "'done' was not upgraded" in caplog.text
+
+
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_upgrade_puts_back_no_run_that_was_archived_meanwhile(tmp_path, number):
+    world = world_of(store := SqliteStore(tmp_path / "db"), after=40 * 86_400)
+    store.commit([Delete(KeyRange.under(thread_part(other))) for other in SEEN if other != "done"])
+    world.app().submit("invoices", {"n": 3}, thread_id="done")
+
+    def archive_first(commit):
+        assert world.app().archive().compacted == 1
+        commit()
+
+    world.store.at_commit(number, archive_first)
+    assert upgrade(world.backend) == (1, 0)
+    assert [run.status for run in world.app().runs()] == ["running"]
