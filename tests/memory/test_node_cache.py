@@ -11,7 +11,7 @@ from langgraph.types import CachePolicy
 from onceward.state.code_version import code_version
 from onceward.state.node_cache import DurableCache, remove_expired
 from onceward.storage.ports import KeyRange
-from tests.memory.helpers import graph_of, run
+from tests.memory.helpers import app_of, graph_of, run
 from tests.support.world import FakeClock
 
 
@@ -130,3 +130,14 @@ for prompt in ("Be brief.", "Be kind."):
         for seed in "12"
     )
     assert first == second and first[0] != first[1]
+
+
+def test_a_graph_added_by_its_path_gets_a_durable_cache(store, tmp_path):
+    file = tmp_path / f"cached_{os.urandom(4).hex()}.py"
+    file.write_text(
+        "from tests.memory.helpers import graph_of\nfrom langgraph.cache.memory import InMemoryCache\n"
+        "graph = graph_of(cache=InMemoryCache())"
+    )
+    app = app_of(store, first=graph_of(cache=InMemoryCache()))
+    assert isinstance(app.worker.prepared("first").cache, DurableCache)
+    assert isinstance(app.worker.prepared(app.graphs.add(f"{file}:graph")).cache, DurableCache)

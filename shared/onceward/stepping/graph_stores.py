@@ -54,6 +54,7 @@ class GraphStores:
     def __init__(self, graphs: Graphs, backend: Backend) -> None:
         self._graphs, self._backend = graphs, backend
         self._lock = threading.RLock()
+        self._load: tuple[list[str], dict[str, Graph]] = [], {}
         self._stand_ins: WeakKeyDictionary[InMemoryStore, dict[str, DurableStore]] = WeakKeyDictionary()
         # A factory may build a new store for each run. These spare it the work that was done for the last.
         self._assigned: set[str] = set()
@@ -84,7 +85,7 @@ class GraphStores:
         if not isinstance(store, InMemoryStore):
             return store
         # These import the user's code, which must not be done with the lock held.
-        config, loaded, made_by = self._config, self._loaded, self._factory(name)
+        config, loaded, made_by = self._config, self._loaded(), self._factory(name)
         with self._lock:
             known = self._stand_ins.setdefault(store, {})
             if name not in known:
@@ -95,8 +96,8 @@ class GraphStores:
     def cache_for(self, name: str, graph: Graph) -> BaseCache[Any] | None:
         if not isinstance(graph.cache, InMemoryCache):
             return graph.cache
-        sharing = {other: each for other, each in self._loaded.items() if each.cache is graph.cache}
-        if sharing.get(name) is not graph:
+        sharing = {other: each for other, each in self._loaded().items() if each.cache is graph.cache}
+        if not any(each is graph for each in sharing.values()):
             # A factory can build other nodes for each run, so only it can say which runs share results.
             return graph.cache
         # A cached result holds its node's writes, which include where its edges led, so all the code counts.
@@ -121,14 +122,16 @@ class GraphStores:
             self._redirect(config.custom, store)
         return store
 
-    @cached_property
     def _loaded(self) -> dict[str, Graph]:
         """Every graph that is the same for all runs. Who shares with whom must not depend on load order."""
-        loaded = {}
-        for name in self._graphs:
-            with suppress(OncewardError):  # said when that graph is needed; the others still run
-                if (factory := self._factory(name)) is None or _makes_one_graph(factory):
-                    loaded[name] = self._graphs[name]
+        tried, loaded = self._load
+        if (names := list(self._graphs)) != tried:  # a graph can be added by its path at any time
+            loaded = {}
+            for name in names:
+                with suppress(OncewardError):  # said when that graph is needed; the others still run
+                    if (factory := self._factory(name)) is None or _makes_one_graph(factory):
+                        loaded[name] = self._graphs[name]
+            self._load = names, loaded
         return loaded
 
     def _factory(self, name: str) -> Factory | None:
