@@ -22,9 +22,7 @@ def prepare(without):
     logging.disable(logging.WARNING)
     if without:
         setattr(*REMOVALS[without])
-    # The default collections take a tenth of the time, mostly in walking what is still in use.
-    gc.freeze()
-    gc.set_threshold(50_000)
+    gc.freeze()  # or each full collection would walk all that the imports made
 
 
 def replay(seed):

@@ -16,6 +16,9 @@ def judge(world, app):
         for stored in runs:
             run = app.get(thread_id, stored.id)
             world.counts[f"runs {'rolled back' if run.rolled_back else run.status}"] += 1
+            world.counts["runs superseded"] += any(
+                "took its place" in str(n) for n in views.notes(thread, stored)
+            )
             require(run.run_id in world.ended, "stuck", f"the end of {run.request_id} was not published")
             require(run.dead_letter is None, "stuck", f"nobody heard of {run.request_id}'s dead letter")
             effects = [
@@ -32,7 +35,7 @@ def judge(world, app):
                 undone = each.result in receiver.undone
                 require(undone == (each.state == "undone"), "lost", f"{each.result} is wrongly {each.state}")
             if run.rolled_back and not _given_up(thread, stored):
-                receipts = [each.result for each in reversed(own)]
+                receipts = [each.result for each in reversed(own) if each.name != "pay"]  # it has no undo
                 order = [receipt for receipt in receiver.undone if receipt in receipts]
                 require(order == receipts, "lost", f"{run.request_id} undid {order}, not {receipts}")
             if run.status == "done":

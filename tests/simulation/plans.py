@@ -5,7 +5,7 @@ list of actions. An action is `(kind, operation, manner)`, or `(shape, name, pla
 """
 
 SHAPES = ("subgraph", "tasks", "tool node", "agent")
-_NESTED_RUNS, _PAYING = 0.3, 0
+_NESTED_RUNS = 0.25
 _EFFECTS = ["key", "key", "lookup", "lookup", "neither", "neither", "both"]
 _MANNERS = [""] * 14 + ["caught"] * 4 + ["advised", "drifting"]
 
@@ -45,7 +45,7 @@ def draw_plan(rng, name, shared_kind, *, is_async):
     def inner_branch(name, shape, depth, *, quiet):
         if quiet or rng.random() < 0.2:
             return name, []
-        if shape == "agent" and rng.random() < _PAYING:
+        if shape == "agent" and rng.random() < 0.6:
             return name, [("pay", f"{name}.0", "")]
         return name, [
             nest(f"{name}.0", depth + 1) if depth < 2 and rng.random() < 0.15 else leaf(f"{name}.0")
@@ -54,7 +54,7 @@ def draw_plan(rng, name, shared_kind, *, is_async):
     def nest(name, depth):
         shape, plan = rng.choices(SHAPES, [4, 2, 2, 2])[0], []
         for step in range(rng.choice([1, 1, 1, 2] if shape in ("tool node", "agent") else [1, 2, 2, 3])):
-            width = rng.choice([1] if shape == "tool node" else [1, 1, 1, 2])
+            width = rng.choice([1, 1, 2, 2, 3] if shape == "tool node" else [1, 1, 1, 2])
             # A replay lets a new effect wait for the recorded ones beside it. The simulator runs a thread
             # pool's jobs in turn, so those would never come: of sync siblings, only one has an action.
             loud = range(width) if is_async else [rng.randrange(width)]

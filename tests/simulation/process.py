@@ -48,7 +48,7 @@ class Process:
     def _claimed(self):
         actor, leases = acting.get(), self.app.worker.leases
         (actor.lease,) = leases - self._leases
-        actor.claimed_at, actor.finished, self._leases = actor.committing_at, [], set(leases)
+        actor.finished, self._leases = [], set(leases)
         self.world.keep_leases()
 
     def boundary(self, name, *, weight=1):
@@ -120,8 +120,6 @@ class Process:
 
     def commit(self, mutations):
         world = self.world
-        if actor := world.clock.current:
-            actor.committing_at = len(world.trace)
         self._call("commit")
         if world.fault("delayed commit"):
             world.clock.after(world.rng.random() ** 3 * 8, lambda: self._commit_late(mutations))

@@ -7,6 +7,9 @@ that number, or once it has been finished for 100 ms in a healthy worker.
 
 from itertools import count
 
+from onceward.runs.thread import Thread
+from onceward.storage.ports import Backend
+
 
 def is_unit(entry):
     return entry[0].startswith("#")
@@ -17,10 +20,14 @@ class Progress:
         self.world, self.given, self._stored, self._numbers = world, {}, {}, count(1)
 
     def start(self, actor, name):
-        _, since = self._stored.get(f"#{name}", (None, None))
-        # A worker that claimed its step earlier may have lost its lease, and cannot know.
-        repeated = since is not None and since < actor.claimed_at
-        self.world.require(not repeated, "repeated", f"{name} was stored, and has started again")
+        # A worker that froze and lost its lease cannot know what others have stored since. It may run a
+        # unit again, but its result must never be seen, which `stored` checks.
+        if f"#{name}" in self._stored:
+            thread = Thread(Backend(self.world.store), actor.lease.thread.id)
+            thread.load()
+            holds = any(slot.lease == actor.lease.token for slot in thread.head.run.slots)
+            self.world.require(not holds, "repeated", f"{name} was stored, and has started again")
+            self.world.counts["stored units started by a worker that had lost its lease"] += 1
 
     def finish(self, actor, name):
         entry = f"#{name}", next(self._numbers)
@@ -31,8 +38,8 @@ class Progress:
     def stored(self, entries, how="by later work"):
         for name, number in filter(is_unit, entries):
             if name not in self._stored:
-                self._stored[name] = number, len(self.world.trace)
+                self._stored[name] = number
                 self.world.counts[f"units seen stored {how}"] += 1
-            first = self._stored[name][0]
+            first = self._stored[name]
             self.world.require(self.given.get(number) == name, "lost", f"{name[1:]} never gave {number}")
             self.world.require(first == number, "repeated", f"{name[1:]} gave {first}, and then {number}")

@@ -24,8 +24,6 @@ class Actor:
         """It waits inside the runtime, perhaps with a lock, so its timers must wait too."""
         self.overdue = []
         self.lease = None
-        self.claimed_at = self.committing_at = 0
-        """Indexes into the world's trace."""
         self.finished = []
         """The units of work that it has finished under this lease."""
 

@@ -21,6 +21,8 @@ def test_faulty_runs_repeat_nothing_lose_nothing_and_end():
         "runs cancelled",
         "runs rolled back",
         "settled by a person: key",
+        "settled by a person: pay",
+        "runs superseded",
         "runs async",
         *(f"runs with {shape}" for shape in SHAPES),
         "units seen stored by later work",

@@ -79,6 +79,7 @@ class World:
         for name in "abc"[: rng.choice([2, 3, 3])]:
             self.plans[name] = draw_plan(rng, name, shared_kind, is_async=self.is_async)
             self.threads.setdefault(rng.choice("WXYZ"), []).append(name)
+        self._if_busy = {name: rng.choice(["queue", "queue", "interrupt", "rollback"]) for name in self.plans}
         shapes = [{action[0] for action in actions_in(plan)} & {*SHAPES} for plan in self.plans.values()]
         self.counts.update(f"runs with {shape}" for each in shapes for shape in each)
         self.counts.update({"runs nested": sum(map(bool, shapes)), "runs async": self.is_async * len(shapes)})
@@ -93,8 +94,9 @@ class World:
     def _play(self):
         for thread_id, names in self.threads.items():
             for name in names:
+                within = 3 if self._if_busy[name] == "queue" else 10  # so that it finds work to cut short
                 for _ in range(1 + self.fault("duplicated message")):
-                    self._job(self.rng.random() ** 2 * 3, self._starter(thread_id, name))
+                    self._job(self.rng.random() ** 2 * within, self._starter(thread_id, name))
         self.clock.after(5, self._sweep)
         try:
             ticks = iter(range(_MOST_TICKS, -1, -1))
@@ -184,8 +186,17 @@ class World:
 
     def _starter(self, thread_id, name):
         verb = self.rng.choice(["start", "submit"])
-        given = {"thread_id": thread_id, "request_id": name}
-        return lambda app: getattr(app, verb)("plan", {"plan": self.plans[name]}, **given)
+        given = {"thread_id": thread_id, "request_id": name, "if_busy": self._if_busy[name]}
+
+        def start(app):
+            try:
+                getattr(app, verb)("plan", {"plan": self.plans[name]}, **given)
+            except Refused as refusal:
+                if "an undo is under way" not in str(refusal):
+                    raise
+                self._job(10, start)
+
+        return start
 
     def _job(self, delay, work, *, once=False):
         """Work for any process. Unless it returns, it is delivered again."""
