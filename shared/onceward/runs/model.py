@@ -23,13 +23,12 @@ A run is running while a slot is scheduled or leased. Otherwise it is dead if on
 
 import json
 import re
-from typing import Any, Final, Literal, TypedDict, cast, get_args
+from typing import Any, Literal, TypedDict, cast, get_args
 
 from msgspec import Struct, field
 
 from onceward.effects.abandoned import Branch
 from onceward.stepping.contract import Cursor, CutShort, PendingInterrupt, Suspended
-from onceward.storage.layout import input_key as input_key
 from onceward.storage.ports import new_version
 
 WRITER = 2
@@ -48,10 +47,6 @@ Order = Literal["updated", "created"]
 ORDERS: tuple[Order, ...] = get_args(Order)
 
 DELETING = "deleting"  # in `Head.archived`
-
-# When a task in `Slot.suspended` goes on, if not at a time that it named.
-FOR_A_PERSON: Final = None
-AT_ONCE: Final = 0
 
 
 def run_id(nonce: str, number: int) -> str:

@@ -10,9 +10,9 @@ from onceward.effects.journal import note_row
 from onceward.effects.model import EffectRecord
 from onceward.errors import Fatal, NotApplied, Unstorable, why_final
 from onceward.runs import outbox
-from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, Status
+from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, Status, parse_failure
 from onceward.runs.thread import Change
-from onceward.stepping.contract import Cursor, CutShort
+from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, Cursor, CutShort
 from onceward.storage.ports import Put
 from onceward.util.text import clip, describe
 
@@ -48,7 +48,7 @@ def note(change: Change, kind: str, **fields: object) -> None:
 
 def record_failure(change: Change, slot: Slot, failure: str) -> None:
     change.run.failures = [*change.run.failures, failure][-_FAILURES_KEPT:]
-    parsed: Failure = json.loads(failure)
+    parsed = parse_failure(failure)
     note(change, "failure", attempt=slot.attempts, node=parsed["node"], error=parsed["message"])
 
 
@@ -81,7 +81,7 @@ def refresh(change: Change) -> None:
     failure = run.failure
     for slot in run.slots:
         # A batch that sleeps, or waits for a key that the failed one holds, must not keep the news back.
-        if failure and not slot.lease and slot.due is not None and any(slot.suspended.values()):
+        if failure and slot.state == "scheduled" and any(slot.suspended.values()):
             give_up(slot, failure)
     if any(slot.due is not None for slot in run.slots):
         run.status = "running"
@@ -153,12 +153,12 @@ def let_go_on(change: Change, tasks: set[str] | None = None) -> None:
     """Wake what waits for a person: these tasks, or all."""
     run = change.run
     for slot in run.slots:
-        paused = [name for name, until in slot.suspended.items() if until is None]
+        paused = [name for name, until in slot.suspended.items() if until is FOR_A_PERSON]
         waking = [name for name in paused if tasks is None or name in tasks]
         if slot.lease:
             slot.woken += waking
         elif waking or (tasks is None and slot.due is None):
-            slot.suspended |= dict.fromkeys(waking, 0)
+            slot.suspended |= dict.fromkeys(waking, AT_ONCE)
             slot.due = None if slot.failure else change.now
     if run.status == "waiting":
         run.cursor.stop, run.cursor.resumed = None, True

@@ -7,7 +7,7 @@ from onceward.runs import status
 from onceward.runs.model import Slot
 from onceward.runs.thread import Change
 from onceward.settings import Settings
-from onceward.stepping.contract import Cursor, FinishedStep, UnfinishedStep
+from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, Cursor, FinishedStep, UnfinishedStep
 from onceward.storage.ports import new_version
 
 
@@ -90,7 +90,7 @@ def step_unfinished(
     run, now = change.run, change.now
     known = {question.id: question for question in run.questions}  # asked again, one keeps its deadline
     # The questions of tasks that ran are replaced by those that they asked this time.
-    ran = {name for name, until in slot.suspended.items() if until is not None}
+    ran = {name for name, until in slot.suspended.items() if until is not FOR_A_PERSON}
     run.questions = [question for question in run.questions if question.task not in ran]
     for rejected, reason in unfinished.rejected.items():
         run.answers.pop(rejected, None)
@@ -100,7 +100,7 @@ def step_unfinished(
     slot.lease, slot.suspended = 0, dict(unfinished.suspended)
     run.questions += [known.get(q.id, q) for q in unfinished.questions if q.id not in run.answers]
     answered = {question.task for question in unfinished.questions if question.id in run.answers}
-    slot.suspended |= dict.fromkeys(answered.union(slot.woken).intersection(slot.suspended), 0)
+    slot.suspended |= dict.fromkeys(answered.union(slot.woken).intersection(slot.suspended), AT_ONCE)
     slot.woken = []
     status.limit_dialogue(run)
 

@@ -13,6 +13,7 @@ from msgspec import Struct
 from onceward.errors import OncewardError
 from onceward.state.diff import Edit, diff, patch
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import FRAMES as FRAMES
 from onceward.storage.ports import KeyRange, Row
 
 Snapshot = Mapping[str, bytes]
@@ -20,13 +21,13 @@ Snapshot = Mapping[str, bytes]
 Changes = Mapping[str, bytes | None]
 """New values by name. None removes one."""
 
-FRAMES = "f/"
 MAX_STATE_BYTES = 64 * 2**20  # a whole frame has to fit in one commit
 _ROW_COST = 512  # reading a row takes about as long as reading this many bytes
 _SLACK = 2048
 _WORTH_DIFFING = 128
 _WORTH_A_BASE = 1024
 _WORTH_A_TAIL = 512
+_MANY_NAMES = 256
 
 
 class Frame(Struct, array_like=True):
@@ -80,14 +81,13 @@ def _difference(before: Snapshot, changes: Changes) -> Frame:
         elif (first := added.setdefault(new, name)) != name:
             frame.copies[name] = first
         else:
-            if held is None:
-                held = {value: other for other, value in before.items() if len(value) >= _WORTH_DIFFING}
-            if new in held:
-                frame.bases[name] = held[new]
-                continue
-            if held and len(new) > _WORTH_A_BASE and len(old or b"") < len(new) / 2:
-                base = _nearest(held, new)
-                if len(base) > max(len(old or b""), len(new) / 2):
+            if len(new) > _WORTH_A_BASE:
+                if held is None:
+                    held = {value: other for other, value in before.items() if len(value) > _WORTH_A_BASE}
+                if new in held:
+                    frame.bases[name] = held[new]
+                    continue
+                if held and len(old or b"") < len(new) / 2 < len(base := _nearest(held, new)):
                     frame.bases[name], old = held[base], base
             if old is None:
                 frame.values[name] = new
@@ -129,21 +129,37 @@ class Log(NamedTuple):
     first: int = 0
     last: int = 0
     cost: int = 0
+    weight: int = 0
+    """The snapshot's size, with equal values counted each time. Unlike `size`, it costs nothing to keep."""
+
+    @property
+    def too_large(self) -> bool:
+        return self.weight > MAX_STATE_BYTES and size(self.snapshot) > MAX_STATE_BYTES
 
     def append(self, part: str, changes: Changes) -> tuple["Log", Row]:
         frame = _difference(self.snapshot, changes)
-        snapshot = {name: value for name, value in {**self.snapshot, **changes}.items() if value is not None}
-        number = self.last + 1
-        log = Log(snapshot, self.first, number, self.cost + frame.cost())
-        if not self.last or log.cost > 2 * size(snapshot) + _SLACK:
+        snapshot, weight, number = dict(self.snapshot), self.weight, self.last + 1
+        for name, new in changes.items():
+            if (old := snapshot.get(name)) is not None:
+                weight -= len(name) + len(old)
+            if new is None:
+                snapshot.pop(name, None)
+            else:
+                snapshot[name] = new
+                weight += len(name) + len(new)
+        log = Log(snapshot, self.first, number, self.cost + frame.cost(), weight)
+        # `size` passes over every name, which for thousands of finished tasks would be most of the work.
+        state = size(snapshot) if len(snapshot) < _MANY_NAMES else min(weight, MAX_STATE_BYTES)
+        if not self.last or log.cost > 2 * state + _SLACK:
             frame = _whole(snapshot)
-            log = Log(snapshot, number, number, frame.cost())
-        return log, Row(part, frame_key(number), pack(frame))
+            log = Log(snapshot, number, number, frame.cost(), weight)
+        # A reader of format 1 would pass over these fields, and so must be made to refuse the frame.
+        return log, Row(part, frame_key(number), pack(frame, 2 if frame.copies or frame.tails else 1))
 
     def extend(self, rows: Iterable[Row]) -> "Log":
         """The log after these frames, which follow this log's last or begin with a whole one."""
         values: dict[str, bytes | bytearray] = dict(self.snapshot)
-        _, first, last, cost = self
+        _, first, last, cost, _ = self
         for row in rows:
             frame, number = unpack(row.value, Frame), int(row.key.rpartition("/")[2])
             if frame.whole:
@@ -162,4 +178,5 @@ class Log(NamedTuple):
             for name in frame.removed:
                 del values[name]
             last, cost = number, cost + frame.cost()
-        return Log({name: bytes(value) for name, value in values.items()}, first, last, cost)
+        snapshot = {name: bytes(value) for name, value in values.items()}
+        return Log(snapshot, first, last, cost, sum(map(len, snapshot)) + sum(map(len, snapshot.values())))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Final, Literal, Protocol
 
 from msgspec import Struct
 
@@ -25,7 +25,7 @@ class Cursor(Struct, omit_defaults=True):
 
 
 class PendingInterrupt(Struct, omit_defaults=True):
-    """A pending interrupt."""
+    """A question that a task has asked."""
 
     id: str
     task: str
@@ -44,7 +44,9 @@ class CutShort(Struct, omit_defaults=True):
 
 
 Suspended = dict[str, float | None]
-"""Tasks that stopped part way, each with the time to go on, or None to wait for a person."""
+"""Tasks that stopped part way, each with when it goes on: at a time that it named, or one of these."""
+FOR_A_PERSON: Final = None
+AT_ONCE: Final = 0
 
 
 @dataclass

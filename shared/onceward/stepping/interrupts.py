@@ -1,7 +1,7 @@
-"""Ties each `interrupt` to the place that asked it.
+"""Ties each `interrupt` to the position that asked it.
 
 LangGraph hands out answers by order of arrival, so tools that ask at once can get each other's. Here a
-question's id derives from its place, and an answer is found only by that id.
+question's id derives from its position, and an answer is found only by that id.
 """
 
 from collections.abc import Mapping
@@ -41,12 +41,12 @@ class StepInterrupts:
         self._asked[position] = question, deadline.get()
 
     def answer(self, position: Position) -> list[Any]:
-        """A list that holds the answer to the place's latest question, or an empty one."""
+        """A list that holds the answer to the position's latest question, or an empty one."""
         data = self._answers.get(self._asked[position][0]) if position in self._asked else None
         return [] if data is None else [decode(data, name="the answer")]
 
     def leaving(self, position: Position, error: BaseException) -> None:
-        """Give an interrupt its id as it leaves the place that raised it."""
+        """Give an interrupt its id as it leaves the position that raised it."""
         if (asked := self._asked.pop(position, None)) is None:
             return
         question, limit = asked

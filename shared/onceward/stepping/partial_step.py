@@ -1,4 +1,4 @@
-"""Decides, once a step's tasks have come to rest, whether the step is over, and what to keep if it is not."""
+"""Decides, once a step's tasks have all stopped, whether the step is over, and what to keep if it is not."""
 
 from langgraph.errors import GraphInterrupt, GraphRecursionError
 from msgspec import msgpack
@@ -8,7 +8,7 @@ from onceward.effects.position import Blocked, in_doubt
 from onceward.errors import Fatal, LeaseLost, Postponed, is_final
 from onceward.state.progress import SubgraphRecord, record_name
 from onceward.stepping.capture import shown
-from onceward.stepping.contract import StepOwner, Suspended, UnfinishedStep
+from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, StepOwner, Suspended, UnfinishedStep
 from onceward.stepping.running_graph import RunningGraph
 from onceward.stepping.task_tracking import StepTasks
 from onceward.upstream import apply_writes, increment
@@ -45,7 +45,7 @@ def _pauses(step: StepTasks, result: UnfinishedStep) -> dict[str, bytes]:
     They are committed with the pause itself. Stored any earlier, a crash would let a retry pass a
     breakpoint that nobody was asked about.
     """
-    waiting = {name for name, until in result.suspended.items() if until is None}
+    waiting = {name for name, until in result.suspended.items() if until is FOR_A_PERSON}
     waiting |= {name for name, ending in step.ended.items() if isinstance(ending, GraphRecursionError)}
     with step.progress.lock:
         return {
@@ -67,14 +67,14 @@ def _sort(
     if isinstance(ending, LeaseLost):
         raise ending
     if isinstance(ending, GraphInterrupt):
-        result.suspended[name] = None
+        result.suspended[name] = FOR_A_PERSON
         result.questions += step.questions.pending(name, ending, owner.journal.backend.clock.now())
         return True
     if isinstance(ending, Postponed):
         if not result.postponed or (ending.patience and not result.postponed.patience):
             result.postponed = ending
         if not task.blocked:
-            result.suspended[name] = None if name in step.at_breakpoint else ending.until
+            result.suspended[name] = FOR_A_PERSON if name in step.at_breakpoint else ending.until
             return True
         result.wake_at = min(result.wake_at or ending.until, ending.until)
     elif not result.rejected:
@@ -83,8 +83,8 @@ def _sort(
             error = RecursionLimit("a subgraph's recursion limit was reached. A retry allows as many again")
         if result.error is None or (is_final(error) and not is_final(result.error)):
             result.error, result.node = error, task.node
-    if name in owner.suspended:  # it goes on from its last pause, not from the top
-        result.suspended[name] = ending.until if isinstance(ending, Postponed) else 0
+    if name in owner.suspended:  # its question was answered, so it must not wait for a person again
+        result.suspended[name] = ending.until if isinstance(ending, Postponed) else AT_ONCE
     return False
 
 

@@ -13,7 +13,7 @@ from onceward.effects.model import journal_prefix, read_effects, writes
 from onceward.effects.position import Blocked
 from onceward.errors import LeaseLost, OncewardError, Postponed, Unstorable
 from onceward.runs import adoption, transitions
-from onceward.runs.model import RunInput, Slot, input_key
+from onceward.runs.model import RunInput, Slot
 from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
 from onceward.state.frames import Snapshot
@@ -23,6 +23,7 @@ from onceward.stepping.loops import ASYNC, SYNC
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.stepper import run_steps
 from onceward.storage.envelope import unpack
+from onceward.storage.layout import input_key
 from onceward.storage.ports import KeyRange, Row
 from onceward.workers.lease import Lease
 

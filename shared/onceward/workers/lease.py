@@ -42,6 +42,7 @@ class Lease:
         self.unsaved = Unsaved()
         self.lock = threading.RLock()
         self._progress = self._progress_saved = 0
+        self._wanted_soon = False
         self._timer: Timer | None = None
 
     def commit(
@@ -54,9 +55,7 @@ class Lease:
         with self.lock:
             if not self.held:
                 raise LeaseLost
-            timer, self._timer = self._timer, None
-            if timer:
-                timer.cancel()
+            self._wanted_soon = False
             # In this order: a task's effects enter the journal before the task counts as finished, and a
             # replay that skips a finished task must find their results stored.
             progress, unsaved = self._progress, self.unsaved.peek()
@@ -88,6 +87,8 @@ class Lease:
                 raise
             self.held, self._progress_saved = self.until > 0, progress
             self.released = not self.held
+            if self.released and (timer := self._timer):
+                timer.cancel()
             self.unsaved.drop(len(unsaved))
             if self.journal:
                 self.journal.written(waiting, mark)
@@ -120,8 +121,14 @@ class Lease:
     def progressed(self, *, lasting: bool) -> None:
         self._progress += lasting
         self.deadline = self.clock.now() + self.settings.step_seconds
-        if self._timer is None:
-            self._timer = self.clock.later(_SOON, self._write_quietly)
+        self._wanted_soon = True
+        if self._timer is None:  # one that is already set serves, as a timer costs a thread
+            self._timer = self.clock.later(_SOON, self._on_timer)
+
+    def _on_timer(self) -> None:
+        self._timer = None
+        if self._wanted_soon:
+            self._write_quietly()
 
     def is_saved(self, ticket: int) -> bool:
         if not self.held:

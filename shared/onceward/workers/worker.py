@@ -11,13 +11,14 @@ from onceward import telemetry
 from onceward.errors import LeaseLost
 from onceward.graphs.registry import Graphs
 from onceward.runs import transitions
-from onceward.runs.model import RunInput, Slot, input_key
+from onceward.runs.model import RunInput, Slot
 from onceward.runs.submit import Submission, submit
 from onceward.runs.thread import Change, Thread
 from onceward.runs.wakeups import announce
 from onceward.settings import Settings
 from onceward.stepping.prepared_graph import PreparedGraphs
 from onceward.storage.envelope import unpack
+from onceward.storage.layout import input_key
 from onceward.storage.ports import Backend, KeyRange, Unavailable, Wake
 from onceward.util.sized_cache import SizedCache
 from onceward.workers.invocation import Invocation
