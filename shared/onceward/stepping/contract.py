@@ -89,7 +89,7 @@ class Saver(Protocol):
         """Write soon, and move the deadline. Progress that is `lasting` resets the attempts too."""
 
     def is_saved(self, ticket: int) -> bool:
-        """Raises `LeaseLost` if this worker knows that it must stop."""
+        """Whether the ticket is stored and the lease is fresh. Raises `LeaseLost` if it is gone."""
 
     def save(self, ticket: int) -> None:
         """Write now, unless another thread's write has carried the ticket."""

@@ -133,12 +133,13 @@ class Lease:
     def is_saved(self, ticket: int) -> bool:
         if not self.held:
             raise LeaseLost
-        return ticket <= self.unsaved.saved
+        return ticket <= self.unsaved.saved and self._is_fresh()
 
     def save(self, ticket: int) -> None:
         with self.lock:
-            if not self.is_saved(ticket):
+            if ticket > self.unsaved.saved:
                 self.commit()
+            self.confirm()
 
     def should_move(self) -> bool:
         settings = self.settings
@@ -149,9 +150,13 @@ class Lease:
     def write(self, mutations: Sequence[Mutation] = ()) -> None:
         self.commit(None, mutations)
 
+    def _is_fresh(self) -> bool:
+        """Whether it has time enough left that nobody can have taken it over."""
+        return self.held and self.clock.now() <= self.until - self.settings.lease_seconds / 3
+
     def confirm(self) -> None:
         for _ in range(3):  # a worker can freeze in the renewal too
-            if self.held and self.clock.now() <= self.until - self.settings.lease_seconds / 3:
+            if self._is_fresh():
                 return
             self.commit()
         if self.clock.now() > self.until:

@@ -137,6 +137,7 @@ class Worker:
             with telemetry.span("step", run_id=run.id, graph=run.graph, thread_id=thread.id, step=run.steps):
                 with lease.lock:  # a renewal would move the head under the read
                     invocation.load()
+                    lease.confirm()  # after a freeze, what it has read may be another worker's leavings
                 if self.stopping:
                     raise LeaseLost
                 invocation.run(self.prepared)
