@@ -136,7 +136,7 @@ root = pathlib.Path(onceward.__file__).parent
 needs_one = r"backends.(google|redis)|cloud_run.step|emulators.(tasks|dispatch|front|entry)|telemetry.export"
 for path in root.rglob("*.py"):
     name = ".".join(path.relative_to(root).with_suffix("").parts).removesuffix("__init__").rstrip(".")
-    if name and not re.match(needs_one + "|template|cli.__main__", name):
+    if name and not re.match(needs_one + "|state.codec.tables|template|cli.__main__", name):
         importlib.import_module(f"onceward.{name}")
 for name in onceward.__all__:
     getattr(onceward, name)

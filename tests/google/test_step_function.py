@@ -80,6 +80,15 @@ def test_a_start_message_in_any_envelope_runs_one_step_and_a_task_runs_the_next(
     assert steps_taken() == 2
 
 
+def test_a_start_message_can_interrupt_the_threads_run_and_name_a_group(tasks):
+    assert post(push(START)) == 204
+    first = onceward.App().get("t").run_id
+    assert post(push({**START, "request_id": "second", "if_busy": "interrupt", "group": "acme"})) == 204
+    app = onceward.App()
+    assert app.get("t", first).status == "cancelled"
+    assert (app.get("t").status, app.get("t").group) == ("running", "acme")
+
+
 @pytest.mark.parametrize(
     ("start", "reason"),
     [

@@ -1,11 +1,12 @@
 """What arrives over HTTP: a Pub/Sub push, a CloudEvent or a task, and the start message inside."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from onceward.errors import Refused
+from onceward.runs.model import IfBusy
 from onceward.storage.ports import Wake
 
 T = TypeVar("T")
@@ -29,7 +30,8 @@ class StartMessage(msgspec.Struct, forbid_unknown_fields=True):
     context: Any = None
     metadata: dict[str, Any] | None = None
     delay_seconds: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    if_busy: Literal["queue", "reject"] = "queue"
+    if_busy: IfBusy = "queue"
+    group: _Name | None = None
 
     def arguments(self, at_least: float = 0) -> dict[str, Any]:
         """As `App.submit` takes them, with a delay of `at_least` seconds."""
