@@ -154,7 +154,7 @@ def apply(model, mutations):
     model = dict(model)
     for mutation in mutations:
         if isinstance(mutation, Delete):
-            model = {at: row for at, row in model.items() if not within(mutation.span, *at)}
+            model = {at: row for at, row in model.items() if not within(mutation.key_range, *at)}
             continue
         at = mutation[:2] if isinstance(mutation, Check) else mutation.row[:2]
         version = model[at].version if at in model else None

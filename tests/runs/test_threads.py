@@ -243,3 +243,19 @@ def test_a_thread_that_needs_a_later_writer_is_read_but_never_changed(world, mon
     app.work(until_idle=True)
     assert app.get("ours").status == "done"
     assert world.store.read([KeyRange.under("t/t"), KeyRange.under("t/done")]) == rows
+
+
+def test_a_slot_passes_through_its_named_states(world):
+    def state(name):
+        return [slot.state for slot in world.app().queries.thread(name).head.run.slots]
+
+    def note_the_claim(commit):
+        commit()
+        seen.append(state("t"))
+
+    world.app().submit("asks", {}, thread_id="t")
+    seen = [state("t")]
+    world.store.at_commit(1, note_the_claim)
+    world.drain()
+    run(world, "fails", "u")
+    assert [*seen, state("t"), state("u")] == [["scheduled"], ["leased"], ["paused"], ["failed"]]

@@ -13,7 +13,7 @@ from onceward.archive.ledger import (
     Ledger,
     Standing,
     copy_prefix,
-    run_spans,
+    run_ranges,
     standings,
 )
 from onceward.archive.table import required
@@ -129,5 +129,5 @@ def _empty(store: Store, now: Standing) -> None:
     while page := [Delete(KeyRange(row.part, row.key)) for row in islice(events, BATCH_MUTATIONS)]:
         store.commit([_fence(now), *page])
     for first in range(1, now.head.last + 1, BATCH_MUTATIONS):
-        spans = run_spans(now.part, first, first + BATCH_MUTATIONS - 1)
-        store.commit([_fence(now), *map(Delete, spans)])
+        ranges = run_ranges(now.part, first, first + BATCH_MUTATIONS - 1)
+        store.commit([_fence(now), *map(Delete, ranges)])

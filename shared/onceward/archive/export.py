@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from onceward.archive import columns
 from onceward.archive.chunks import Cutter, chained
-from onceward.archive.ledger import Copy, Ledger, Standing, copy_prefix, run_spans
+from onceward.archive.ledger import Copy, Ledger, Standing, copy_prefix, run_ranges
 from onceward.effects.model import effects_in
 from onceward.errors import NotFound
 from onceward.runs.head_writes import check_writable
@@ -100,7 +100,7 @@ class Copier:
     def _write(self, cutoff: float) -> None:
         head, turn, first = self.head, self.head.run, self.move.runs + 1
         events = KeyRange.under(self.part, EVENTS)
-        for row in rows_in(self.store, [events, *run_spans(self.part, first, turn.number - 1, [RUNS])]):
+        for row in rows_in(self.store, [events, *run_ranges(self.part, first, turn.number - 1, [RUNS])]):
             if row.key.startswith(events.start):
                 raise StillNeeded
             run = unpack(row.value, RunRecord)
@@ -116,7 +116,7 @@ class Copier:
         self._frames(head.frames[1])
         self._run(turn)
         if turn.number < head.last:  # cancelled while they were queued
-            for row in rows_in(self.store, run_spans(self.part, turn.number + 1, head.last, [RUNS])):
+            for row in rows_in(self.store, run_ranges(self.part, turn.number + 1, head.last, [RUNS])):
                 self._run(unpack(row.value, RunRecord))
         self.move.whole = True
         return None
@@ -148,7 +148,7 @@ class Copier:
             raise StillNeeded
         self.prepare(run.graph)
         of_run, start = columns.run_columns(run), b""
-        rows = rows_in(self.store, run_spans(self.part, run.number, run.number))
+        rows = rows_in(self.store, run_ranges(self.part, run.number, run.number))
         for folder, group in groupby(rows, lambda row: row.key.rpartition("/")[0]):
             step = []
             for row in group:

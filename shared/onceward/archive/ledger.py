@@ -93,5 +93,5 @@ def unwanted(part: str, copy: Copy) -> Put:
     return Put(Row(ARCHIVE_UNWANTED, copy.id, pack(Unwanted(copy.at, part))))
 
 
-def run_spans(part: str, first: int, last: int, prefixes: Sequence[str] = RUN_PREFIXES) -> list[KeyRange]:
+def run_ranges(part: str, first: int, last: int, prefixes: Sequence[str] = RUN_PREFIXES) -> list[KeyRange]:
     return [KeyRange(part, run_key(first, prefix), run_key(last + 1, prefix)) for prefix in prefixes]

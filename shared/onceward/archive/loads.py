@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from onceward.archive.chunks import chained
 from onceward.archive.export import Move
-from onceward.archive.ledger import Standing, Unwanted, run_spans, standings, unwanted
+from onceward.archive.ledger import Standing, Unwanted, run_ranges, standings, unwanted
 from onceward.runs import checkpoint_index
 from onceward.state.frames import frame_span
 from onceward.storage.envelope import pack, unpack
@@ -165,17 +165,17 @@ class Shipper:
 
     def _removal(self, move: Move, now: Standing) -> list[Mutation]:
         before = now.ledger
-        spans = [
+        ranges = [
             frame_span(move.part, before.frames + 1, move.frames),
-            *run_spans(move.part, before.runs + 1, move.runs),
+            *run_ranges(move.part, before.runs + 1, move.runs),
         ]
         if move.whole:
-            spans.append(KeyRange.under(move.part, CHECKPOINTS))
+            ranges.append(KeyRange.under(move.part, CHECKPOINTS))
         return [
             # Swapping the head also stops an upgrade from putting back a run that it has just read.
             *now.write_head(self.table.place if move.whole else None, self.clock.now()),
             now.write_ledger(move.ledger(before, self.table.place)),
-            *map(Delete, spans),
+            *map(Delete, ranges),
         ]
 
 

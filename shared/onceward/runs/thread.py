@@ -106,10 +106,10 @@ class Thread:
 
     def load(self, also: Sequence[KeyRange] = (), frames: tuple[int, int] | None = None) -> list[Row]:
         """Read the head, and in the same round trip other rows, which are returned."""
-        spans = [KeyRange(self.part, HEAD), *also]
+        ranges = [KeyRange(self.part, HEAD), *also]
         if frames and frames[1] > self.log.last:
-            spans.append(frame_span(self.part, max(frames[0], self.log.last + 1), frames[1]))
-        rows = self.backend.store.read(spans)
+            ranges.append(frame_span(self.part, max(frames[0], self.log.last + 1), frames[1]))
+        rows = self.backend.store.read(ranges)
         before = self.found
         row = next((row for row in rows if row[:2] == (self.part, HEAD)), None)
         self._row, self.found = row, unpack(row.value, Head) if row else None
@@ -122,10 +122,10 @@ class Thread:
         """The state that the head points at. Frames never change, so only the missing ones are read."""
         first, last = self.head.frames if self.found else (0, 0)
         if self.log.last != last:
-            span = frame_span(self.part, max(first, self.log.last + 1), last)
-            rows = [row for row in self._frames if span.start <= row.key < str(span.stop)]
+            key_range = frame_span(self.part, max(first, self.log.last + 1), last)
+            rows = [row for row in self._frames if key_range.start <= row.key < str(key_range.stop)]
             if len(rows) != last + 1 - max(first, self.log.last + 1):
-                rows = self.backend.store.read([span])
+                rows = self.backend.store.read([key_range])
             self.log, self._frames = self.log.extend(rows), []
             if self.log.last != last:
                 raise Unavailable(f"the state of thread {self.id!r} was removed while it was being read")

@@ -23,16 +23,15 @@ from onceward.saver import putting, transcripts, upkeep
 from onceward.saver.lines import PAGE, Lines, Saved, again_if_moved
 from onceward.saver.rows import (
     CHECKPOINT,
-    THREADS,
     VALUE,
     CheckpointRow,
     Line,
     Past,
     TaskWrites,
-    run_lane,
     thread_part,
 )
 from onceward.state import codec
+from onceward.storage.layout import SAVER_THREADS_LANE, saver_run_lane
 from onceward.storage.ports import Delete, KeyRange, Store
 from onceward.upstream import Transcript, TranscriptRef
 
@@ -79,7 +78,7 @@ class StoreSaver(BaseCheckpointSaver[int]):
     def _lines_of(self, asked: Mapping[str, Any]) -> Iterable[Line]:
         thread, namespace = asked.get("thread_id"), asked.get("checkpoint_ns")
         if thread is None:
-            parts: Iterable[str] = (entry.part for entry in upkeep.scan(self._store, [THREADS]))
+            parts: Iterable[str] = (entry.part for entry in upkeep.scan(self._store, [SAVER_THREADS_LANE]))
         else:
             parts = [thread_part(thread)]
         for part in parts:
@@ -91,15 +90,15 @@ class StoreSaver(BaseCheckpointSaver[int]):
     def _entries(
         self, line: Line, only: str | None, before: str | None, page: int
     ) -> Iterator[CheckpointRow]:
-        bound = self._lines.place(line, before) if before else None
+        bound = self._lines.location(line, before) if before else None
         if only:
-            place = self._lines.place(line, only)
-            entries = islice(self._lines.entries(line, place.order, 1), 1) if place else iter(())
+            location = self._lines.location(line, only)
+            entries = islice(self._lines.entries(line, location.order, 1), 1) if location else iter(())
         else:
             entries = self._lines.entries(line, bound.order - 1 if bound else None, page)
         for entry in entries:
             # A checkpoint of another namespace can be compared only by its id.
-            if entry.place.order < bound.order if bound else not before or entry.place.id < before:
+            if entry.location.order < bound.order if bound else not before or entry.location.id < before:
                 yield entry
 
     def put(
@@ -128,8 +127,8 @@ class StoreSaver(BaseCheckpointSaver[int]):
     ) -> Mapping[str, DeltaChannelHistory]:
         def read() -> dict[str, Past]:
             line = _line(config)
-            if channels and (place := self._lines.place(line, get_checkpoint_id(config))):
-                return self._lines.past(line, place, channels)
+            if channels and (location := self._lines.location(line, get_checkpoint_id(config))):
+                return self._lines.past(line, location, channels)
             return {channel: Past(None, []) for channel in channels}
 
         histories: dict[str, DeltaChannelHistory] = {}
@@ -148,7 +147,7 @@ class StoreSaver(BaseCheckpointSaver[int]):
         self._lines.commit([Delete(KeyRange.under(thread_part(thread_id)))])
 
     def delete_for_runs(self, run_ids: Sequence[str]) -> None:
-        lanes = {run_lane(run) for run in run_ids}
+        lanes = {saver_run_lane(run) for run in run_ids}
         found = upkeep.scan(self._store, sorted(lanes)) if lanes else ()
         for line in {Line(entry.part, entry.key.split("/")[1]) for entry in found}:
             upkeep.remove(self._lines, line, lambda entry, _: entry.run in lanes)
@@ -166,7 +165,7 @@ class StoreSaver(BaseCheckpointSaver[int]):
                 self.delete_thread(thread)
                 continue
             for line in self._lines.of_thread(thread_part(thread)):
-                upkeep.remove(self._lines, line, lambda entry, latest: entry.place.id != latest.id)
+                upkeep.remove(self._lines, line, lambda entry, latest: entry.location.id != latest.id)
 
     async def asetup(self) -> None:
         await asyncio.to_thread(self.setup)
@@ -244,7 +243,7 @@ def _tuple(thread: Any, line: Line, saved: Saved) -> CheckpointTuple:
         name: codec.decode(snapshot[VALUE + name], name=name) for name in entry.held
     }
     return CheckpointTuple(
-        config=_config(thread, line, entry.place.id),
+        config=_config(thread, line, entry.location.id),
         checkpoint=checkpoint,
         metadata=codec.decode(entry.metadata, name="metadata"),
         parent_config=_config(thread, line, entry.parent) if entry.parent else None,

@@ -60,7 +60,7 @@ class Saved(NamedTuple):
 
 
 class Tip(NamedTuple):
-    """A line at one version of its head. `entry` belongs to the log's image, if that is the latest."""
+    """A line at one version of its head. `entry` belongs to the log's snapshot, if that is the latest."""
 
     version: int = 0
     head: LineHead | None = None
@@ -87,7 +87,7 @@ def again_if_moved(read: Callable[[], T]) -> T:
 
 def tasks_in(line: Line, checkpoint: str, rows: Iterable[Row]) -> list[TaskWrites]:
     """In the order in which LangGraph applies their writes."""
-    prefix = line.place(checkpoint).start
+    prefix = line.location(checkpoint).start
     tasks = [
         unpack(row.value, TaskWrites) for row in rows if row.key.startswith(prefix) and row.key != prefix
     ]
@@ -119,8 +119,8 @@ class Lines:
                 continue
         return self.store.commit(mutations)
 
-    def read(self, *spans: KeyRange) -> dict[str, Row]:
-        return {row.key: row for row in self.store.read(spans)}
+    def read(self, *ranges: KeyRange) -> dict[str, Row]:
+        return {row.key: row for row in self.store.read(ranges)}
 
     def of_thread(self, part: str) -> list[Line]:
         return [Line(part, key.removeprefix(HEADS)) for key in self.read(KeyRange.under(part, HEADS))]
@@ -128,27 +128,27 @@ class Lines:
     def latest(self, line: Line) -> tuple[Tip, Saved | None]:
         """One read if this process saw the line last, and otherwise two."""
         known = self.recall(line)
-        guess = [line.place_and_tasks(known.entry.place.id)] if known and known.entry else []
+        guess = [line.location_and_tasks(known.entry.location.id)] if known and known.entry else []
         rows = self.read(line.head, *guess)
         row = rows.get(line.head.start)
         if row is None:
             self.remember(line, Tip())
             return Tip(), None
         if known and known.entry and known.version == row.version:
-            tasks = tasks_in(line, known.entry.place.id, rows.values())
+            tasks = tasks_in(line, known.entry.location.id, rows.values())
             return known, Saved(known.entry, known.log.snapshot, tasks)
         head = unpack(row.value, LineHead)
-        place = head.latest
-        spans = {line.frames(head.first, head.last), line.frames(place.first, place.last)}
-        rows = self.read(*spans, line.entry(place.order), line.place_and_tasks(place.id))
+        location = head.latest
+        ranges = {line.frames(head.first, head.last), line.frames(location.first, location.last)}
+        rows = self.read(*ranges, line.entry(location.order), line.location_and_tasks(location.id))
         frames = _frames(line, rows)
         log = _replay(Log(), frames, head.first, head.last)
-        entry = _entry(line, place, rows)
-        is_last = place.last == head.last
+        entry = _entry(line, location, rows)
+        is_last = location.last == head.last
         tip = Tip(row.version, head, log, entry if is_last else None)
         self.remember(line, tip)
-        snapshot = log.snapshot if is_last else _replay(Log(), frames, place.first, place.last).snapshot
-        return tip, Saved(entry, snapshot, tasks_in(line, place.id, rows.values()))
+        snapshot = log.snapshot if is_last else _replay(Log(), frames, location.first, location.last).snapshot
+        return tip, Saved(entry, snapshot, tasks_in(line, location.id, rows.values()))
 
     def get(self, line: Line, checkpoint: str | None) -> Saved | None:
         if not checkpoint:
@@ -156,31 +156,31 @@ class Lines:
         return again_if_moved(lambda: self._get(line, checkpoint))
 
     def _get(self, line: Line, checkpoint: str) -> Saved | None:
-        rows = self.read(line.head, line.place_and_tasks(checkpoint))
-        if (row := rows.get(line.place(checkpoint).start)) is None:
+        rows = self.read(line.head, line.location_and_tasks(checkpoint))
+        if (row := rows.get(line.location(checkpoint).start)) is None:
             return None
-        place, tasks = unpack(row.value, FrameRange), tasks_in(line, checkpoint, rows.values())
+        location, tasks = unpack(row.value, FrameRange), tasks_in(line, checkpoint, rows.values())
         tip, head = self.recall(line), rows.get(line.head.start)
-        if tip and tip.entry and tip.entry.place == place and head and head.version == tip.version:
+        if tip and tip.entry and tip.entry.location == location and head and head.version == tip.version:
             return Saved(tip.entry, tip.log.snapshot, tasks)
-        rows = self.read(line.frames(place.first, place.last), line.entry(place.order))
-        log = _replay(Log(), _frames(line, rows), place.first, place.last)
-        return Saved(_entry(line, place, rows), log.snapshot, tasks)
+        rows = self.read(line.frames(location.first, location.last), line.entry(location.order))
+        log = _replay(Log(), _frames(line, rows), location.first, location.last)
+        return Saved(_entry(line, location, rows), log.snapshot, tasks)
 
-    def place(self, line: Line, checkpoint: str | None) -> FrameRange | None:
-        for row in self.store.read([line.place(checkpoint) if checkpoint else line.head]):
+    def location(self, line: Line, checkpoint: str | None) -> FrameRange | None:
+        for row in self.store.read([line.location(checkpoint) if checkpoint else line.head]):
             return unpack(row.value, FrameRange) if checkpoint else unpack(row.value, LineHead).latest
         return None
 
     def entries(self, line: Line, newest: int | None = None, page: int = PAGE) -> Iterator[CheckpointRow]:
         """Newest first."""
-        span = line.entries() if newest is None else line.entries(newest)
+        key_range = line.entries() if newest is None else line.entries(newest)
         while True:
-            entries = [unpack(row.value, CheckpointRow) for row in self.store.read([span], limit=page)]
+            entries = [unpack(row.value, CheckpointRow) for row in self.store.read([key_range], limit=page)]
             yield from entries
             if len(entries) < page:
                 return
-            span, page = line.entries(entries[-1].place.order - 1), PAGE
+            key_range, page = line.entries(entries[-1].location.order - 1), PAGE
 
     def load(self, line: Line, entries: Iterable[CheckpointRow]) -> Iterator[Saved]:
         """One read for each page, with no more than a page of states in memory."""
@@ -194,58 +194,58 @@ class Lines:
             yield from self._load(line, page)
 
     def _load(self, line: Line, entries: list[CheckpointRow]) -> list[Saved]:
-        places = sorted((entry.place for entry in entries), key=lambda place: place.last)
-        reach = {place.first: place.last for place in places}
+        locations = sorted((entry.location for entry in entries), key=lambda location: location.last)
+        reach = {location.first: location.last for location in locations}
         rows = self.read(
             *(line.frames(first, last) for first, last in reach.items()),
-            *(line.place_and_tasks(place.id) for place in places),
+            *(line.location_and_tasks(location.id) for location in locations),
         )
         frames, tasks = _frames(line, rows), self._by_checkpoint(line, rows)
         log, snapshots = Log(), {}
-        for place in places:
-            if line.place(place.id).start not in rows:
+        for location in locations:
+            if line.location(location.id).start not in rows:
                 raise Moved
-            log = _replay(log, frames, place.first, place.last)
-            snapshots[place.id] = log.snapshot
-        return [Saved(entry, snapshots[entry.place.id], tasks(entry.place.id)) for entry in entries]
+            log = _replay(log, frames, location.first, location.last)
+            snapshots[location.id] = log.snapshot
+        return [Saved(entry, snapshots[entry.location.id], tasks(entry.location.id)) for entry in entries]
 
     @staticmethod
     def _by_checkpoint(line: Line, rows: dict[str, Row]) -> Callable[[str], list[TaskWrites]]:
         groups: dict[str, list[Row]] = {}
         for key, row in rows.items():
             groups.setdefault(key.rpartition("/")[0] + "/", []).append(row)
-        return lambda checkpoint: tasks_in(line, checkpoint, groups.get(line.place(checkpoint).start, ()))
+        return lambda checkpoint: tasks_in(line, checkpoint, groups.get(line.location(checkpoint).start, ()))
 
     def add_writes(self, line: Line, checkpoint: str, task: TaskWrites) -> None:
         """The first write at each index stands. Errors and interrupts, below zero, are replaced."""
-        span = line.task(checkpoint, task.id)
-        mutation: Mutation = Insert(Row(line.part, span.start, pack(task), new_version()))
+        key_range = line.task(checkpoint, task.id)
+        mutation: Mutation = Insert(Row(line.part, key_range.start, pack(task), new_version()))
         for _ in attempts("a task's writes", tries=None):
             try:
                 return self.commit([mutation])
             except Conflict:
-                rows = self.store.read([span])
+                rows = self.store.read([key_range])
             merged = dict(task.writes)
             for row in rows:
                 old = unpack(row.value, TaskWrites).writes
                 merged |= {at: write for at, write in old.items() if at >= 0 or at not in merged}
                 if merged == old:
                     return None
-            new = Row(line.part, span.start, pack(TaskWrites(task.id, task.path, merged)), new_version())
+            new = Row(line.part, key_range.start, pack(TaskWrites(task.id, task.path, merged)), new_version())
             mutation = Swap(new, rows[0].version) if rows else Insert(new)
         return None
 
-    def past(self, line: Line, place: FrameRange, channels: Iterable[str]) -> dict[str, Past]:
+    def past(self, line: Line, location: FrameRange, channels: Iterable[str]) -> dict[str, Past]:
         """Each channel's last value among the checkpoint's ancestors, and the writes since."""
         pasts = {channel: Past(None, []) for channel in channels}
         chain: list[tuple[CheckpointRow, set[str]]] = []  # with the channels whose writes count there
         bases: dict[str, CheckpointRow] = {}
-        wanted: str | None = place.id
-        for entry in self.entries(line, place.order):
-            if entry.place.id != wanted:
+        wanted: str | None = location.id
+        for entry in self.entries(line, location.order):
+            if entry.location.id != wanted:
                 continue
             open_channels = pasts.keys() - bases.keys()
-            if wanted != place.id:
+            if wanted != location.id:
                 chain.append((entry, open_channels))
                 bases |= dict.fromkeys(open_channels.intersection(entry.held), entry)
             if entry.inherits:
@@ -255,25 +255,25 @@ class Lines:
                 break
         else:
             # The walk ended at a missing parent. Pruning moves what it keeps, so this tells if that is why.
-            if self.place(line, place.id) != place:
+            if self.location(line, location.id) != location:
                 raise Moved
-        seeds = {entry.place.id: entry for entry in bases.values()}
-        snapshots = {saved.entry.place.id: saved.snapshot for saved in self.load(line, seeds.values())}
+        seeds = {entry.location.id: entry for entry in bases.values()}
+        snapshots = {saved.entry.location.id: saved.snapshot for saved in self.load(line, seeds.values())}
         for channel, entry in bases.items():
-            snapshot = snapshots[entry.place.id]
-            if entry.place.id != place.id and VALUE + channel in snapshot:
+            snapshot = snapshots[entry.location.id]
+            if entry.location.id != location.id and VALUE + channel in snapshot:
                 pasts[channel].seed = snapshot[VALUE + channel]
             elif INHERITED + channel in snapshot:
                 pasts[channel] = unpack(snapshot[INHERITED + channel], Past)
         chain.reverse()
         for at in range(0, len(chain), PAGE):
             page = chain[at : at + PAGE]
-            rows = self.read(*(line.place_and_tasks(entry.place.id) for entry, _ in page))
+            rows = self.read(*(line.location_and_tasks(entry.location.id) for entry, _ in page))
             tasks = self._by_checkpoint(line, rows)
             for entry, counted in page:
-                if line.place(entry.place.id).start not in rows:
+                if line.location(entry.location.id).start not in rows:
                     raise Moved
-                for task in tasks(entry.place.id):
+                for task in tasks(entry.location.id):
                     for _, (channel, data) in sorted(task.writes.items()):
                         if channel in counted:
                             pasts[channel].writes.append((task.id, data))
@@ -291,8 +291,8 @@ def _replay(log: Log, frames: dict[int, Row], first: int, last: int) -> Log:
     return log.extend(frames[number] for number in numbers)
 
 
-def _entry(line: Line, place: FrameRange, rows: dict[str, Row]) -> CheckpointRow:
-    row = rows.get(line.entry(place.order).start)
-    if row is None or (entry := unpack(row.value, CheckpointRow)).place != place:
+def _entry(line: Line, location: FrameRange, rows: dict[str, Row]) -> CheckpointRow:
+    row = rows.get(line.entry(location.order).start)
+    if row is None or (entry := unpack(row.value, CheckpointRow)).location != location:
         raise Moved
     return entry

@@ -13,17 +13,16 @@ from onceward.saver.rows import (
     CHECKPOINT,
     INHERITED,
     MARK,
-    THREADS,
     VALUE,
     CheckpointRow,
     FrameRange,
     Line,
     LineHead,
-    run_lane,
 )
 from onceward.state import codec
 from onceward.state.frames import MAX_STATE_BYTES, Snapshot, size
 from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import SAVER_THREADS_LANE, saver_run_lane
 from onceward.storage.ports import Conflict, Insert, Mutation, Put, Row, Swap, new_version
 from onceward.upstream import TranscriptRef, TranscriptWrite
 
@@ -62,10 +61,10 @@ def put(
         size(snapshot),
         [name.removeprefix(VALUE) for name in snapshot if name.startswith(VALUE)],
         {channel: (ref[0], ref[1]) for channel, ref in values.items() if isinstance(ref, TranscriptRef)},
-        run_lane(metadata["run_id"]) if metadata.get("run_id") else None,
+        saver_run_lane(metadata["run_id"]) if metadata.get("run_id") else None,
         inherits,
     )
-    token, where = new_version(), line.place(checkpoint["id"])
+    token, where = new_version(), line.location(checkpoint["id"])
     existing: Row | None = None
     while True:
         try:
@@ -92,7 +91,7 @@ def _image(
     before: Snapshot = {}
     snapshot = {CHECKPOINT: codec.encode({**checkpoint, "channel_values": None}, name="checkpoint")}
     inherits = False
-    if tip.entry and tip.entry.place.id == parent:
+    if tip.entry and tip.entry.location.id == parent:
         before = tip.log.snapshot
     elif parent and (saved := lines.get(line, parent)):
         before = saved.snapshot
@@ -127,10 +126,10 @@ def _commit(
     log, frame = tip.extended(line, snapshot)
     # Putting a checkpoint again replaces it where it stands, and does not make it the latest.
     order = unpack(existing.value, FrameRange).order if existing else log.last
-    place = FrameRange(entry.place.id, order, log.first, log.last)
-    latest = tip.head.latest if existing and tip.head and tip.head.latest.id != place.id else place
-    entry, head = replace(entry, place=place), LineHead(latest, log.first, log.last)
-    where = Row(line.part, line.place(place.id).start, pack(place), token)
+    location = FrameRange(entry.location.id, order, log.first, log.last)
+    latest = tip.head.latest if existing and tip.head and tip.head.latest.id != location.id else location
+    entry, head = replace(entry, location=location), LineHead(latest, log.first, log.last)
+    where = Row(line.part, line.location(location.id).start, pack(location), token)
     guard = tip.moved_to(line, head)
     mutations: list[Mutation] = [
         guard,
@@ -140,6 +139,6 @@ def _commit(
         *appends,
     ]
     if not tip.head:
-        mutations.append(Put(Row(line.part, MARK, pack(None), lane=THREADS)))
+        mutations.append(Put(Row(line.part, MARK, pack(None), lane=SAVER_THREADS_LANE)))
     lines.commit(mutations)
-    lines.remember(line, Tip(guard.row.version, head, log, entry if latest is place else None))
+    lines.remember(line, Tip(guard.row.version, head, log, entry if latest is location else None))

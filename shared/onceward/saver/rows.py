@@ -15,16 +15,15 @@ from msgspec import Struct
 
 from onceward.state.frames import FRAMES, frame_key
 from onceward.storage.envelope import pack
-from onceward.storage.keys import digest, escape, unescape
+from onceward.storage.keys import escape, unescape
+from onceward.storage.layout import SAVER_PARTS
 from onceward.storage.ports import KeyRange, Row
 
-PARTS = "saver/"
-THREADS = "saver/threads"
 MARK = "t"
 HEADS = "h/"
 _LAST_ORDER = 10**12 - 1
 
-# Names in a checkpoint's image.
+# Names in a checkpoint's snapshot.
 CHECKPOINT = "checkpoint"
 VALUE = "v/"
 INHERITED = "i/"
@@ -46,7 +45,7 @@ class LineHead(Struct, array_like=True, frozen=True):
 
 
 class CheckpointRow(Struct, array_like=True, frozen=True):
-    place: FrameRange
+    location: FrameRange
     parent: str | None
     metadata: bytes
     size: int
@@ -55,7 +54,7 @@ class CheckpointRow(Struct, array_like=True, frozen=True):
     transcripts: dict[str, tuple[str, int]]
     run: str | None
     inherits: bool = False
-    """Its parent was deleted, and its image holds what delta channels needed from before."""
+    """Its parent was deleted, and its snapshot holds what delta channels needed from before."""
 
 
 class TaskWrites(Struct, array_like=True):
@@ -72,11 +71,7 @@ class Past(Struct, array_like=True):
 
 
 def thread_part(thread: object) -> str:
-    return PARTS + escape(str(thread))
-
-
-def run_lane(run: object) -> str:
-    return f"saver/run/{digest(str(run))}"
+    return SAVER_PARTS + escape(str(thread))
 
 
 class Line(NamedTuple):
@@ -90,7 +85,7 @@ class Line(NamedTuple):
 
     @property
     def thread(self) -> str:
-        return unescape(self.part.removeprefix(PARTS))
+        return unescape(self.part.removeprefix(SAVER_PARTS))
 
     @property
     def namespace(self) -> str:
@@ -119,13 +114,13 @@ class Line(NamedTuple):
         return self.under("o/")._replace(start=self.entry(newest).start)
 
     def entry_row(self, entry: CheckpointRow) -> Row:
-        return Row(self.part, self.entry(entry.place.order).start, pack(entry), lane=entry.run)
+        return Row(self.part, self.entry(entry.location.order).start, pack(entry), lane=entry.run)
 
-    def place(self, checkpoint: str) -> KeyRange:
+    def location(self, checkpoint: str) -> KeyRange:
         return KeyRange(self.part, self.key(f"c/{escape(checkpoint)}/"))
 
-    def place_and_tasks(self, checkpoint: str) -> KeyRange:
-        return KeyRange.under(self.part, self.place(checkpoint).start)
+    def location_and_tasks(self, checkpoint: str) -> KeyRange:
+        return KeyRange.under(self.part, self.location(checkpoint).start)
 
     def task(self, checkpoint: str, task: str) -> KeyRange:
-        return KeyRange(self.part, f"{self.place(checkpoint).start}{escape(task)}.")
+        return KeyRange(self.part, f"{self.location(checkpoint).start}{escape(task)}.")

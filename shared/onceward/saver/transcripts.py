@@ -14,7 +14,7 @@ from onceward.upstream import Transcript, TranscriptEntry, TranscriptRef, Transc
 _FORK = 0  # the row before the first entry names the parent
 
 
-def _span(line: Line, transcript: str, seq: int) -> KeyRange:
+def _key_range(line: Line, transcript: str, seq: int) -> KeyRange:
     return KeyRange(line.part, line.key(f"t/{escape(transcript)}/{seq:012d}"))
 
 
@@ -30,17 +30,17 @@ def mutations(line: Line, channel: str, write: TranscriptWrite) -> Iterator[Muta
         )
     if write.parent_transcript_id is not None:
         fork = pack((write.parent_transcript_id, write.fork_seq))
-        yield Put(Row(line.part, _span(line, write.transcript_id, _FORK).start, fork))
+        yield Put(Row(line.part, _key_range(line, write.transcript_id, _FORK).start, fork))
     if write.entries:
         data = codec.encode([[entry.message_id, entry.value] for entry in write.entries], name=channel)
-        key = _span(line, write.transcript_id, write.base + 1).start
+        key = _key_range(line, write.transcript_id, write.base + 1).start
         yield Insert(Row(line.part, key, pack(data), new_version()))
 
 
 def refuse_rivals(store: Store, appends: Iterable[Mutation]) -> None:
     """LangGraph answers this error by forking the transcript."""
-    spans = [KeyRange(append.row.part, append.row.key) for append in appends if isinstance(append, Insert)]
-    if spans and store.read(spans, limit=1):
+    ranges = [KeyRange(append.row.part, append.row.key) for append in appends if isinstance(append, Insert)]
+    if ranges and store.read(ranges, limit=1):
         raise TranscriptConflictError("another writer has appended to this transcript")
 
 
@@ -81,7 +81,9 @@ def unreachable(store: Store, line: Line, refs: Iterable[tuple[str, int]]) -> li
                 queue.append((fork[0], min(head, fork[1])))
     return [
         Delete(
-            line.under(f"t/{escape(name)}/")._replace(start=_span(line, name, needed.get(name, -1) + 1).start)
+            line.under(f"t/{escape(name)}/")._replace(
+                start=_key_range(line, name, needed.get(name, -1) + 1).start
+            )
         )
         for name in forks
     ]

@@ -43,8 +43,8 @@ def _remove(lines: Lines, line: Line, unwanted: Callable[[CheckpointRow, FrameRa
     if tip.head is None:
         return
     entries = list(lines.entries(line))[::-1]
-    gone = {entry.place.id: entry for entry in entries if unwanted(entry, tip.head.latest)}
-    kept = [entry for entry in entries if entry.place.id not in gone]
+    gone = {entry.location.id: entry for entry in entries if unwanted(entry, tip.head.latest)}
+    kept = [entry for entry in entries if entry.location.id not in gone]
     if not gone:
         return
     if not kept:
@@ -69,13 +69,17 @@ def _remove(lines: Lines, line: Line, unwanted: Callable[[CheckpointRow, FrameRa
             entry, snapshot = _inheriting(lines, line, saved, gone)
         log, frame = tip.extended(line, snapshot)
         tip = tip._replace(log=log)
-        place = FrameRange(entry.place.id, entry.place.order, log.first, log.last)
-        where = line.place(place.id)
-        batch += [frame, Put(line.entry_row(replace(entry, place=place, size=size(snapshot)))), Delete(where)]
-        batch.append(Insert(Row(line.part, where.start, pack(place), new_version())))
+        location = FrameRange(entry.location.id, entry.location.order, log.first, log.last)
+        where = line.location(location.id)
+        batch += [
+            frame,
+            Put(line.entry_row(replace(entry, location=location, size=size(snapshot)))),
+            Delete(where),
+        ]
+        batch.append(Insert(Row(line.part, where.start, pack(location), new_version())))
         refs += entry.transcripts.values()
-        if place.id == latest.id or (latest.id in gone and saved.entry is kept[-1]):
-            latest = place
+        if location.id == latest.id or (latest.id in gone and saved.entry is kept[-1]):
+            latest = location
         if len(batch) >= BATCH_MUTATIONS or sum(map(weight, batch)) > BATCH_BYTES:
             tip = flush(tip)
 
@@ -83,7 +87,10 @@ def _remove(lines: Lines, line: Line, unwanted: Callable[[CheckpointRow, FrameRa
     for entry in reversed(gone.values()):
         if len(batch) >= BATCH_MUTATIONS:
             tip = flush(tip)
-        batch += [Delete(line.entry(entry.place.order)), Delete(line.place_and_tasks(entry.place.id))]
+        batch += [
+            Delete(line.entry(entry.location.order)),
+            Delete(line.location_and_tasks(entry.location.id)),
+        ]
     batch += [Delete(line.frames(0, old_last)), *transcripts.unreachable(lines.store, line, refs)]
     flush(tip)
     lines.remember(line, None)
@@ -92,12 +99,12 @@ def _remove(lines: Lines, line: Line, unwanted: Callable[[CheckpointRow, FrameRa
 def _inheriting(
     lines: Lines, line: Line, saved: Saved, gone: dict[str, CheckpointRow]
 ) -> tuple[CheckpointRow, Snapshot]:
-    """A delta channel's value lives in its ancestors' writes. They move into the image."""
+    """A delta channel's value lives in its ancestors' writes. They move into the snapshot."""
     versions = codec.decode(saved.snapshot[CHECKPOINT], name="checkpoint")["channel_versions"]
     absent = [
         name for name in versions if VALUE + name not in saved.snapshot and not name.startswith(_OWN_CHANNELS)
     ]
-    pasts = lines.past(line, saved.entry.place, absent) if absent else {}
+    pasts = lines.past(line, saved.entry.location, absent) if absent else {}
     # A channel that used to be a transcript starts from a pointer to it.
     refs = {
         name: ref

@@ -78,7 +78,7 @@ class Check(NamedTuple):
 
 
 class Delete(NamedTuple):
-    span: KeyRange
+    key_range: KeyRange
 
 
 Mutation = Insert | Put | Swap | Check | Delete
@@ -100,8 +100,8 @@ class Unavailable(Exception):
 class Store(Protocol):
     """Strong reads and one atomic batch. Safe for threads; each call is one round trip."""
 
-    def read(self, spans: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
-        """The rows in any span, each once, from one snapshot, ordered by part and key."""
+    def read(self, ranges: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
+        """The rows in any range, each once, from one snapshot, ordered by part and key."""
 
     def commit(self, mutations: Sequence[Mutation]) -> None:
         """Apply all, in order and durably, or none."""

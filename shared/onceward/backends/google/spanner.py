@@ -53,9 +53,9 @@ class SpannerStore:
         store._admin = PerProcess(lambda: client.database_admin_api)
         return store
 
-    def read(self, spans: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
+    def read(self, ranges: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
         request = ReadRequest(table=RECORDS, columns=_READ, limit=limit)
-        if not _select(request.key_set, spans):
+        if not _select(request.key_set, ranges):
             return []
         return [
             Row(part, key, b"".join(map(b64decode, filter(None, cells))), int(version), lane, int(rank))
@@ -68,7 +68,7 @@ class SpannerStore:
         for mutation in mutations:
             if isinstance(mutation, Delete):
                 delete = add(delete={"table": RECORDS}).delete
-                if not _select(delete.key_set, [mutation.span]):
+                if not _select(delete.key_set, [mutation.key_range]):
                     del request.mutations[-1]
             elif isinstance(mutation, Check):
                 _write_version(add().update, *mutation)
@@ -148,9 +148,9 @@ def _fill(target: Any, cells: Iterable[str | bytes | None]) -> None:
             add(string_value=cell)
 
 
-def _select(keys: Any, spans: Iterable[KeyRange]) -> bool:
-    """Whether the spans can hold any row."""
-    for part, start, stop in spans:
+def _select(keys: Any, ranges: Iterable[KeyRange]) -> bool:
+    """Whether the ranges can hold any row."""
+    for part, start, stop in ranges:
         if stop is None:
             _fill(keys.keys.add(), (part, start))
         elif start < stop:

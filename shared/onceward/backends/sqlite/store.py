@@ -45,11 +45,11 @@ class SqliteStore:
         self._synchronous: str | None = None
         self._connections: dict[int, sqlite3.Connection] = {}  # by process: one must not cross a fork
 
-    def read(self, spans: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
+    def read(self, ranges: Sequence[KeyRange], *, limit: int | None = None) -> list[Row]:
         found: dict[tuple[str, str], Row] = {}
         with self._transaction("BEGIN") as db:
-            for span in spans:
-                where, values = _within(span)
+            for key_range in ranges:
+                where, values = _within(key_range)
                 query = f"SELECT part, key, value, version, lane, rank FROM records WHERE {where}"
                 for row in db.execute(f"{query} ORDER BY key LIMIT ?", (*values, limit or -1)):
                     found[row[:2]] = Row._make(row)
@@ -139,10 +139,10 @@ class SqliteStore:
                     db.execute(statement)
 
 
-def _within(span: KeyRange) -> tuple[str, tuple[str, ...]]:
-    if span.stop is None:
-        return "part=? AND key=?", (span.part, span.start)
-    return "part=? AND key>=? AND key<?", (span.part, span.start, span.stop)
+def _within(key_range: KeyRange) -> tuple[str, tuple[str, ...]]:
+    if key_range.stop is None:
+        return "part=? AND key=?", (key_range.part, key_range.start)
+    return "part=? AND key>=? AND key<?", (key_range.part, key_range.start, key_range.stop)
 
 
 def _apply(db: sqlite3.Connection, mutation: Mutation) -> bool:
@@ -154,7 +154,7 @@ def _apply(db: sqlite3.Connection, mutation: Mutation) -> bool:
     if isinstance(mutation, Put):
         db.execute(f"REPLACE {_ROW}", mutation.row)
     elif isinstance(mutation, Delete):
-        where, values = _within(mutation.span)
+        where, values = _within(mutation.key_range)
         db.execute(f"DELETE FROM records WHERE {where}", values)
     else:
         return bool(
