@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Unpack
@@ -11,6 +12,7 @@ from onceward import telemetry
 from onceward.archive.archiver import Archiver
 from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.topic import in_process
+from onceward.errors import OncewardError
 from onceward.graphs.registry import Graphs
 from onceward.runs import commands, upgrade, views, wakeups
 from onceward.runs.adoption import Adoption
@@ -270,8 +272,11 @@ class App:
         """The thread's stored form, freshly read."""
         return self.queries.thread(thread_id)
 
-    def prepare(self, graph: str) -> object:
+    def prepare(self, graph: str, thread: Thread | None = None) -> object:
         """Import the graph, if it is known here, and with it the classes that its state may hold."""
+        if thread and self.graphs.needs_config(graph):
+            with suppress(OncewardError):  # only classes that are defined inside the factory need it
+                return self.worker.prepared(graph).inspected(thread.id, thread.state().snapshot).graph
         return self.graphs.classes(graph)
 
     @cached_property

@@ -347,3 +347,20 @@ def test_a_real_mcp_session_and_a_class_made_inside_the_factory(project, caplog)
     assert not [record for record in caplog.records if record.name == "onceward"]
     script = "import onceward; print(onceward.App().get('t').values['receipt'].counts)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['1', '2', '1', '2']\n"
+
+
+PER_TENANT = """
+from dataclasses import make_dataclass
+from langgraph.graph import START, StateGraph
+
+def make(config):
+    Form = make_dataclass("Form", [config["configurable"]["field"]], namespace={"__module__": __name__})
+    return StateGraph(dict).add_node("fill", lambda state: {"form": Form(7)}).add_edge(START, "fill")
+"""
+
+
+def test_a_class_that_is_made_from_the_config_loads_in_another_process(project):
+    project({"langgraph.json": '{"graphs": {"g": "forms.py:make"}}', "forms.py": PER_TENANT})
+    App().start("g", {}, thread_id="t", config={"configurable": {"field": "age"}})
+    script = "import onceward; print(onceward.App().get('t').values)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "{'form': Form(age=7)}\n"

@@ -73,7 +73,7 @@ def of_run(
     history: list[Mapping[str, Any]],
     prepare: Prepare,
 ) -> dict[str, Any]:
-    detail = RunDetail.of(thread, run, lambda _: None)
+    detail = RunDetail.of(thread, run, lambda *_: None)
 
     def shown(value: StoredValue | None) -> Any:
         """Never raises: a graph or class that does not load may be the very reason for this letter."""
@@ -84,7 +84,7 @@ def of_run(
         with suppress(Exception):  # most values need no graph, and importing one is slow
             return to_json(value.read())
         try:
-            prepare(run.graph)
+            prepare(run.graph, thread)
             return to_json(value.read())
         except Exception:
             return "<not readable without its graph>"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
+from onceward.runs.thread import Thread
 from onceward.runs.views import Run
 from onceward.settings import Settings
 from onceward.storage.ports import Backend
@@ -21,4 +22,4 @@ class Host(Protocol):
     @property
     def submit(self) -> Callable[..., Run]: ...
 
-    def prepare(self, graph: str) -> object: ...
+    def prepare(self, graph: str, thread: Thread | None = None) -> object: ...

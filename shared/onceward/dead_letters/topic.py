@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.attributes import DIGEST, TICK, TYPE
 from onceward.errors import OncewardError
+from onceward.runs.views import Prepare
 from onceward.storage.ports import Backend, Unavailable
 
 if TYPE_CHECKING:
@@ -24,7 +25,7 @@ _PAUSE_SECONDS = 0.2  # between passes, so that a storm does not keep one going
 _PATIENCE_SECONDS = 20  # enough for three more tries, before a program that has ended is let go
 
 
-def in_process(backend: Backend, prepare: Callable[[str], object] = lambda graph: None) -> Backend:
+def in_process(backend: Backend, prepare: Prepare = lambda *_: None) -> Backend:
     """`backend` with this topic, unless it has one. `prepare` imports a graph, so its state can be read."""
     if backend.dead_letters is not None:
         return backend
@@ -38,7 +39,7 @@ class LocalTopic:
     That thread is not a daemon: a program that ends with a dead run still tells someone.
     """
 
-    def __init__(self, backend: Backend, prepare: Callable[[str], object]) -> None:
+    def __init__(self, backend: Backend, prepare: Prepare) -> None:
         self._arguments = backend, prepare, settings_of(backend)
         self._lock = threading.Condition()
         self._sender: threading.Thread | None = None

@@ -52,7 +52,7 @@ class RunDetail(Run):
             **views.facts(thread, run),
             _state=cache(lambda: views.snapshot_of(thread, run)),
             _questions=(thread.head.run if run.status == QUEUED else run).questions,
-            _graph=views.if_it_loads(prepare, run.graph),
+            _graph=views.if_it_loads(prepare, run.graph, thread),
             _thread=thread,
             _record=run,
         )

@@ -73,7 +73,7 @@ class Queries:
         thread = self.thread(thread_id)
         run = views.find(thread, run_id)
         records = read_effects(self._store, thread.part, run.number)
-        return [EffectView.of(record, lambda: self._prepare(run.graph)) for record in records]
+        return [EffectView.of(record, lambda: self._prepare(run.graph, thread)) for record in records]
 
     def runs(
         self, status: str | None = None, graph: str | None = None, limit: int = 50, after: str | None = None

@@ -25,7 +25,7 @@ from onceward.storage.ports import IndexEntry, KeyRange
 if TYPE_CHECKING:
     from langgraph.types import Interrupt
 
-Prepare = Callable[[str], object]
+Prepare = Callable[[str, Thread | None], object]
 """Imports the graph of this name, and with it the classes that its state may hold. None if it is unknown."""
 LazyGraph = Callable[[], object]
 
@@ -37,13 +37,13 @@ def reading(graph: object) -> AbstractContextManager[None]:
     return reading_for(graph) if graph else nullcontext()
 
 
-def if_it_loads(prepare: Prepare, name: str | None) -> LazyGraph:
+def if_it_loads(prepare: Prepare, name: str | None, thread: Thread | None = None) -> LazyGraph:
     """A graph that does not load may be why someone is looking, and most values are readable without it."""
 
     @cache
     def graph() -> object:
         with suppress(OncewardError):
-            return name and prepare(name)
+            return name and prepare(name, thread)
         return None
 
     return graph
@@ -234,7 +234,7 @@ def view(thread: Thread, run: RunRecord, prepare: Prepare) -> Run:
         **facts(thread, run),
         _state=lambda: snapshot_of(thread, run, known),
         _questions=shown.questions,
-        _graph=lambda: prepare(shown.graph),
+        _graph=lambda: prepare(shown.graph, thread),
     )
 
 
