@@ -101,10 +101,13 @@ class App:
             group=group,
         )
         thread, number = self._add(submission, partial(submit, self.backend))
-        run = self._view(thread, number)
+        # A repeat's caller will want to read its run. A message that comes again to `start` will not.
+        if thread.head.archived:
+            self.restore(thread.id)
+            thread.load()
         if number == thread.head.run.number:
             wakeups.announce(thread)
-        return run
+        return self._view(thread, number)
 
     def get(self, thread_id: str, run_id: str | None = None) -> Run:
         """The thread's latest run, or the one named."""

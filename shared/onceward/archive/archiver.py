@@ -50,7 +50,7 @@ class Archiver:
 
     def run(self, thread: Thread, number: int) -> RunRecord:
         """The run, brought back if need be: a repeat of an old request gets the run that it started."""
-        run = None if thread.head.archived else thread.run(number)
+        run = thread.run(number)
         if run is None:
             self.restore(thread.id)
             thread.load()
