@@ -125,6 +125,12 @@ def test_hours_of_work_move_from_invocation_to_invocation(store, t, shape):
     assert (run.status, run.values["n"], t["turn"], max(lasted)) == ("done", 60, 60, 16)
 
 
+def test_a_node_with_code_of_its_own_is_moved_as_late_as_can_be(store, t):
+    inner = counting(t, 12, lambda state: world.clock.sleep(4))
+    world = started(store, t.line(("node", lambda state: inner.invoke(state))).compile(), step_seconds=40)
+    assert (ended(world).status, t["turn"], t["node"]) == ("done", 12, 2)
+
+
 def test_an_endless_subgraph_meets_its_recursion_limit_across_invocations(store, t):
     inner = counting(t, 15, lambda state: world.clock.sleep(4))
     world = started(store, around(t, inner), config={"recursion_limit": 10}, step_seconds=10)

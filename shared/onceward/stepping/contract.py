@@ -94,8 +94,11 @@ class Saver(Protocol):
     def save(self, ticket: int) -> None:
         """Write now, unless another thread's write has carried the ticket."""
 
-    def should_move(self) -> bool:
-        """Whether the work should go on in a new invocation, before this one's request times out."""
+    def should_move(self, *, repeats_code: bool) -> bool:
+        """Whether the work should go on in a new invocation, before this one's request times out.
+
+        If a node's or a tool's own code would then run again, that is put off for as long as it can be.
+        """
 
 
 class StepOwner(Protocol):

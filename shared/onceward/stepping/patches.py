@@ -20,7 +20,8 @@ from langgraph.prebuilt import ToolNode, tool_node
 
 from onceward.effects.position import HookBypassed, hook_checks
 from onceward.stepping import model_calls, probe, subgraphs, tool_calls
-from onceward.stepping.task_tracking import OURS, TrackedTask, whereabouts
+from onceward.stepping.task_tracking import OURS, whereabouts
+from onceward.stepping.tracked_task import TrackedTask
 from onceward.upstream import CONF, runner_module
 from onceward.util.text import describe
 

@@ -141,11 +141,14 @@ class Lease:
                 self.commit()
             self.confirm()
 
-    def should_move(self) -> bool:
+    def should_move(self, *, repeats_code: bool) -> bool:
         settings = self.settings
-        stays_for = settings.burst_seconds + min(_MOVE_AFTER, settings.step_seconds / 2)
+        stays_for = (
+            settings.step_seconds * 0.75 if repeats_code else min(_MOVE_AFTER, settings.step_seconds / 2)
+        )
         by_request = self.thread.backend.queue is not None
-        return by_request and self._progress > 0 and self.clock.now() - self.began > stays_for
+        age = self.clock.now() - self.began - settings.burst_seconds
+        return by_request and self._progress > 0 and age > stays_for
 
     def write(self, mutations: Sequence[Mutation] = ()) -> None:
         self.commit(None, mutations)
