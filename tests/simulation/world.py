@@ -4,11 +4,14 @@ import random
 from collections import Counter
 from contextlib import suppress
 from functools import cache
+from types import SimpleNamespace
+from unittest.mock import patch
 
 from onceward.errors import Refused
 from onceward.runs import wakeups
 from onceward.runs.due import all_lanes
 from onceward.settings import Settings
+from onceward.storage import ports
 from onceward.storage.layout import OUTBOX
 from onceward.storage.ports import Unavailable
 from onceward.testing.parts import Killed, MemoryStore
@@ -88,7 +91,9 @@ class World:
 
     def play(self):
         """Returns what happened, counted, or raises `Violation`."""
-        with in_order(lambda: self.clock.now, self.clock.pause):
+        # Event ids are random versions, and the sweep publishes the events of one commit in their order.
+        versions = SimpleNamespace(urandom=random.Random(f"versions {self.seed}").randbytes)
+        with in_order(lambda: self.clock.now, self.clock.pause), patch.object(ports, "os", versions):
             return self._play()
 
     def _play(self):
