@@ -26,6 +26,7 @@ WORLD = World()
 class Order(TypedDict, total=False):
     order: str
     ask: bool
+    no_card: bool
     error: str
     cause: str
     receipt: object
@@ -47,6 +48,8 @@ def charge(order):
 
 
 def pay(state):
+    if state.get("no_card"):
+        raise Fatal("no card")
     if state.get("ask"):
         interrupt("go on?")
     return {"receipt": charge(state["order"])}

@@ -139,13 +139,25 @@ def test_the_letter_of_a_cancelled_run_leaves_the_next_run_alone(office, world):
     office.fail("A")
     letter = office.app.cancel("A").dead_letter
     world.bank_silent = False
-    later = office.fail("A")
+    later = office.fail("A", no_card=True)  # it must die before the charge, which would wait for the first
     for act in (office.desk.retry, office.desk.dismiss, office.desk.roll_back):
         with pytest.raises(Refused):
             act(letter)
     for _ in range(2):
         assert office.desk.settle(letter, "not_applied").how == "settled"
     assert [it.id for it in office.desk.list()] == [later] == [office.app.get("A").dead_letter]
+
+
+def test_settling_a_cancelled_runs_effect_lets_the_next_run_go_on(office, world):
+    world.bank_silent = True
+    office.fail("A")
+    letter = office.app.cancel("A").dead_letter
+    world.bank_silent = world.carrier_down = False
+    assert office.fail("A") is None and world.charges == {"A": 1}
+    office.desk.settle(letter, "not_applied")
+    office.after(600)
+    office.work()
+    assert (office.app.get("A").status, world.charges) == ("done", {"A": 2})
 
 
 def test_roll_back_undoes_once(office, world):
