@@ -311,6 +311,12 @@ from tests.memory.test_graph_stores import note, seeded
 TENANTS, ONE = {"acme": InMemoryStore(), "globex": InMemoryStore()}, seeded(seed="1")
 def tenant(config): return config["configurable"].get("tenant", "acme")
 def fresh(config): return graph_of(note, store=seeded({"embed": Embedder()}, **{tenant(config): "tea"}))
+import functools, types
+bounded, unbounded = (functools.lru_cache(n)(lambda name: InMemoryStore()) for n in (8, None))
+def cached(config): return graph_of(note, store=bounded(tenant(config)))
+def cached_for_good(config): return graph_of(note, store=unbounded(tenant(config)))
+HIDDEN = types.SimpleNamespace(acme=InMemoryStore(), globex=InMemoryStore())
+def hidden(config): return graph_of(note, store=getattr(HIDDEN, tenant(config)))
 def by_tenant(config): return graph_of(note, store=TENANTS[tenant(config)])
 TWO = InMemoryStore()
 def either(config): return graph_of(note, store=TWO if tenant(config) == "acme" else THREE)
@@ -347,11 +353,20 @@ def test_seeds_that_a_factory_makes_for_a_run_are_that_runs_alone(store):
     assert texts(factories(store, "fresh").app().store) == {"1": "1", "2": "2", "acme": "mine"}
 
 
-@pytest.mark.parametrize("name", ["by_tenant", "either"])
+@pytest.mark.parametrize("name", ["by_tenant", "either", "cached", "cached_for_good"])
 def test_a_factory_that_keeps_a_store_for_each_tenant_has_a_memory_for_each(store, name):
     turns = [("acme", "1"), ("globex", "2"), ("acme", "3")]
     found = [run_for(factories(store, name), name, *turn) for turn in turns]
     assert found == [["1"], ["2"], ["1", "3"]]
+
+
+def test_stores_that_cannot_be_told_apart_are_refused_once_that_shows(store):
+    world = factories(store, "hidden")
+    app = world.app()
+    for tenant in ("acme", "acme", "globex"):
+        run = app.submit("hidden", {"given": tenant}, config={"configurable": {"tenant": tenant}})
+        world.drain(app)
+    assert "cannot tell them apart" in app.get(run.thread_id).error
 
 
 def test_factories_share_the_store_object_or_the_store_that_they_are_handed(store):

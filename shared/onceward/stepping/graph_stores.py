@@ -5,6 +5,7 @@ An `InMemoryStore` or `InMemoryCache` would be empty in the next process, so a d
 
 import inspect
 import threading
+from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from onceward.state.memory.search import SemanticSearch
 from onceward.state.memory.seeds import plant, seeds_of
 from onceward.state.memory.store import DurableStore
 from onceward.state.node_cache import DurableCache
+from onceward.stepping.kept_stores import UnnamedStores, kept_as
 from onceward.stepping.store_config import StoreConfig, read_store_config
 from onceward.storage.ports import Backend
 
@@ -56,6 +58,7 @@ class GraphStores:
         self._lock = threading.RLock()
         self._load: tuple[list[str], dict[str, Graph]] = [], {}
         self._stand_ins: WeakKeyDictionary[InMemoryStore, dict[str, DurableStore]] = WeakKeyDictionary()
+        self._unnamed: defaultdict[str, UnnamedStores] = defaultdict(UnnamedStores)
         # A factory may build a new store for each run. These spare it the work that was done for the last.
         self._assigned: set[str] = set()
         self._planted: dict[str, dict[str, bytes]] = {}
@@ -87,6 +90,9 @@ class GraphStores:
         # These import the user's code, which must not be done with the lock held.
         config, loaded, made_by = self._config, self._loaded(), self._factory(name)
         with self._lock:
+            held = any(each.store is store for each in loaded.values())
+            if made_by and not held and kept_as(made_by, store) is None:
+                self._unnamed[name].admit(name, store)
             known = self._stand_ins.setdefault(store, {})
             if name not in known:
                 known[name] = self._stand_in(name, store, config, loaded, made_by)
@@ -155,9 +161,9 @@ class GraphStores:
         made_by: Factory | None,
     ) -> DurableStore:
         holders = {other for other, graph in loaded.items() if graph.store is store}
-        kept_as = _kept_as(made_by, store) if made_by and not holders else None
+        kept = kept_as(made_by, store) if made_by and not holders else None
         # A factory that returns another graph's store is lent that graph's memory, for this run only.
-        owner = name if name in holders else min(holders, default=name + (kept_as or ""))
+        owner = name if name in holders else min(holders, default=name + (kept or ""))
         locate = partial(owners.locate, self._backend, owner)
         if owner not in self._assigned:
             seen = _replaced.setdefault(store, _Replaced()).memories
@@ -170,7 +176,7 @@ class GraphStores:
         durable = DurableStore(locate, index, config.ttl, search)
         if not any(store._data.values()):
             return durable
-        if made_by and not holders and kept_as is None and inspect.signature(made_by.function).parameters:
+        if made_by and not holders and kept is None and inspect.signature(made_by.function).parameters:
             return StoreWithRunSeeds(durable, store)
         seeds = seeds_of(store)
         if self._planted.get(owner) != (
@@ -194,28 +200,6 @@ def _makes_one_graph(factory: Factory) -> bool:
     inner = inspect.unwrap(factory.function)
     opens = inspect.isgeneratorfunction(inner) or inspect.isasyncgenfunction(inner)
     return not (opens or inspect.signature(factory.function).parameters)
-
-
-def _kept_as(factory: Factory, store: InMemoryStore) -> str | None:
-    """What tells this store from others that the factory's module keeps, such as one for each tenant.
-
-    That is its key in a dict, its variable if the factory names several, or else "". None if it is not kept.
-    """
-
-    def store_in(value: Any) -> object:
-        return value.store if issubclass(type(value), Pregel) else value
-
-    function = inspect.unwrap(factory.function)
-    variables = dict(getattr(function, "__globals__", {}))
-    tables = [list(value.items()) for value in variables.values() if issubclass(type(value), dict)]
-    if keys := [repr(key) for table in tables for key, value in table if store_in(value) is store]:
-        return f"[{min(keys)}]"
-    if not any(store_in(value) is store for value in variables.values()):
-        return None
-    named = {name: store_in(variables.get(name)) for name in function.__code__.co_names}
-    if len({id(each) for each in named.values() if isinstance(each, InMemoryStore)}) < 2:
-        return ""
-    return "." + min((name for name, each in named.items() if each is store), default="")
 
 
 def _index_of(store: BaseStore | None) -> SemanticIndex | None:
