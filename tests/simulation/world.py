@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
+from uuid import UUID
 
 from onceward.errors import Refused
-from onceward.runs import wakeups
+from onceward.runs import submit, wakeups
 from onceward.runs.due import all_lanes
 from onceward.settings import Settings
 from onceward.storage import ports
@@ -63,6 +64,17 @@ def _settings(burst_seconds, fan_out_batch, step_seconds):
     )
 
 
+@contextmanager
+def _ids_from(seed):
+    """Rows sort by ids, so those decide the order of one commit's events, and of two batches' effects."""
+    draw = random.Random(f"ids {seed}").randbytes
+    with (
+        patch.object(ports, "os", SimpleNamespace(urandom=draw)),
+        patch.object(submit, "uuid", SimpleNamespace(uuid4=lambda: UUID(bytes=draw(16)))),
+    ):
+        yield
+
+
 class World:
     def __init__(self, seed):
         self.seed = seed
@@ -91,9 +103,7 @@ class World:
 
     def play(self):
         """Returns what happened, counted, or raises `Violation`."""
-        # Event ids are random versions, and the sweep publishes the events of one commit in their order.
-        versions = SimpleNamespace(urandom=random.Random(f"versions {self.seed}").randbytes)
-        with in_order(lambda: self.clock.now, self.clock.pause), patch.object(ports, "os", versions):
+        with in_order(lambda: self.clock.now, self.clock.pause), _ids_from(self.seed):
             return self._play()
 
     def _play(self):
