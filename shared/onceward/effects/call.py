@@ -286,6 +286,7 @@ class EffectCall:
             business=self.business,
             fingerprint=self.fingerprint,
             tool=self.spec.tool,
+            overruled=old.overruled if old else 0,
         )
 
     def _result(self, record: EffectRecord, value: Any) -> bytes:

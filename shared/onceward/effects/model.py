@@ -15,6 +15,8 @@ in doubt      not_applied   A look-up found nothing after `settle_after`, its se
 not_applied   sending       It is sent again, once it is `released`: no later work relied on the refusal.
 not_applied   applied       Its sender stored the result late, or a person took their verdict back.
 applied       undone        A roll-back ran its undo.
+any           applied, or   A person overruled the record.
+              not_applied
 """
 
 from collections.abc import Iterable
@@ -37,6 +39,11 @@ _OUTCOME = ("state", "result", "reason", "retryable", "released")
 
 def digest(*parts: object) -> str:
     return sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def result_id(path: Path) -> str:
+    """The memo that holds the result of the tool call at this path."""
+    return digest("tool", path)
 
 
 def journal_prefix(run: int, step: int | None = None) -> str:
@@ -81,6 +88,8 @@ class EffectRecord(Struct, frozen=True, omit_defaults=True):
     fingerprint: bytes = b""
     tool: bool = False
     """The call is that of a LangChain tool."""
+    overruled: int = 0
+    """A person has seen what this many sends reported, and said otherwise."""
 
     @property
     def awaited(self) -> bool:
@@ -162,6 +171,8 @@ def effects_in(rows: Iterable[Row]) -> list[EffectRecord]:
 
 
 def _overrules(late: EffectRecord, record: EffectRecord) -> bool:
+    if late.sends <= record.overruled:
+        return False
     if late.state == "applied":
         return record.in_doubt or record.state == "not_applied"
     return record.in_doubt and late.sends == record.sends

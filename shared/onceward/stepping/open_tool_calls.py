@@ -12,10 +12,10 @@ from pydantic import BaseModel
 
 from onceward.effects.abandoned import taken_row
 from onceward.effects.journal import Journal
-from onceward.effects.model import EffectRecord
+from onceward.effects.model import EffectRecord, result_id
 from onceward.stepping.capture import Channels
 from onceward.stepping.contract import CutShort
-from onceward.stepping.tool_results import finished_calls, result_id
+from onceward.stepping.tool_results import finished_calls
 from onceward.storage.ports import Put
 
 _WHY = {

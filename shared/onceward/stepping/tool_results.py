@@ -7,7 +7,7 @@ from typing import Any
 from langgraph.errors import ParentCommand
 
 from onceward.effects.journal import under
-from onceward.effects.model import Path, digest
+from onceward.effects.model import digest, result_id
 from onceward.effects.position import Position
 from onceward.errors import Unstorable
 from onceward.state.codec import decode, encode, fingerprint
@@ -19,10 +19,6 @@ from onceward.storage.ports import MAX_COMMIT_BYTES
 _MARK = b"\xc1tool"
 _HEADER_BYTES = len(_MARK) + len(digest())
 _LARGEST_RESULT = MAX_COMMIT_BYTES // 4  # it may share a commit with the state that holds it too
-
-
-def result_id(path: Path) -> str:
-    return digest("tool", path)
 
 
 def finished_calls(memos: Mapping[str, bytes]) -> Iterator[tuple[str, Any]]:
