@@ -28,7 +28,15 @@ from typing import Any, Literal, TypedDict, cast, get_args
 from msgspec import Struct, field
 
 from onceward.effects.abandoned import Branch
-from onceward.stepping.contract import Cursor, CutShort, PendingInterrupt, Suspended
+from onceward.stepping.contract import (
+    FOR_A_PERSON,
+    Breakpoint,
+    Cursor,
+    CutShort,
+    PendingInterrupt,
+    Suspended,
+    implied_breakpoint,
+)
 from onceward.storage.ports import new_version
 
 WRITER = 2
@@ -132,6 +140,33 @@ class RunRecord(Struct, omit_defaults=True):
     rolling_back: bool = False
     group: str | None = None
     """Whose work it is, such as a customer's or a batch's."""
+    breakpoints: list[Breakpoint] = []
+    """Read `open_breakpoints`, which also has those of a run that paused before they were stored."""
+    taken: list[PendingInterrupt] = []
+    """The step's latest questions that have an answer, kept in case the graph cannot take it."""
+
+    @property
+    def paused_tasks(self) -> list[str]:
+        return [
+            name
+            for slot in self.slots
+            for name, until in slot.suspended.items()
+            if until is FOR_A_PERSON and name not in slot.woken
+        ]
+
+    @property
+    def open_breakpoints(self) -> list[Breakpoint]:
+        """Whatever waits for a person and has no question stands at a breakpoint."""
+        explained = {each.task for each in self.questions} | {each.task for each in self.breakpoints}
+        tasks = [name for name in self.paused_tasks if name not in explained]
+        if self.status == "waiting" and not (tasks or explained):
+            tasks = [""]
+        return self.breakpoints + [
+            Breakpoint(
+                implied_breakpoint(self.id, self.steps, task), () if task else (*self.cursor.next,), task
+            )
+            for task in tasks
+        ]
 
     @property
     def finished(self) -> bool:
@@ -176,6 +211,8 @@ class Head(Struct, omit_defaults=True):
     abandoned: list[Branch] = []
     """The work with effects that the thread's state does not show."""
     cut_short: CutShort | None = None
+    passed_unnamed: bool = False
+    """A `resume` that named no breakpoint has passed one, so another such could be its repeat."""
 
     @classmethod
     def new(cls, now: float) -> "Head":
@@ -224,4 +261,7 @@ class Request(Struct):
     run: int
     run_id: str
     fingerprint: bytes
+    """Of its graph and input."""
     at: float
+    options: bytes = b""
+    """The fingerprint of its config and context. Release 0.1.0 stored none, so its receipts match any."""

@@ -27,6 +27,10 @@ class Busy(Refused):
     """The thread has an unfinished run, and the request asked not to queue."""
 
 
+class OtherOptions(Refused):
+    """The request id was used before, with another config or context."""
+
+
 @dataclass(frozen=True)
 class Submission:
     graph: str
@@ -38,6 +42,7 @@ class Submission:
     delay: float
     if_busy: IfBusy
     group: str | None = None
+    options_fingerprint: bytes = b""
 
     @classmethod
     def of(
@@ -77,6 +82,7 @@ class Submission:
             seconds(delay or 0, "delay"),
             if_busy,
             None if group is None else checked_id(group, "group"),
+            b"" if request_id is None else fingerprint((config, context), name="the config and context"),
         )
 
 
@@ -129,7 +135,9 @@ def submit(
             change.save(run)
         else:
             raise Busy(f"thread {thread.id!r} has a run that is {head.run.status}")
-        request = Request(thread.id, run.number, run.id, submission.fingerprint, now)
+        request = Request(
+            thread.id, run.number, run.id, submission.fingerprint, now, submission.options_fingerprint
+        )
         change.mutations += [
             Insert(Row(receipt.part, receipt.start, pack(request))),
             Put(Row(thread.part, input_key(run.number), pack(submission.start))),
@@ -148,6 +156,11 @@ def submit(
     request = unpack(rows[0].value, Request)
     if not request.thread_id:
         raise Refused(f"request id {submission.request_id!r} was already used, on a thread since deleted")
+    if request.options not in (b"", submission.options_fingerprint):
+        # The thread is not named, as it may be another user's.
+        raise OtherOptions(
+            f"request id {submission.request_id!r} was already used, with another config or context"
+        )
     if request.fingerprint != submission.fingerprint or submission.thread_id not in (None, request.thread_id):
         raise Refused(
             f"request id {submission.request_id!r} was already used, on thread {request.thread_id!r}, "

@@ -7,6 +7,7 @@ from typing import Final, Literal, Protocol
 from msgspec import Struct
 
 from onceward.effects.journal import Journal
+from onceward.effects.model import digest
 from onceward.errors import Postponed
 from onceward.state.frames import Changes, Snapshot
 
@@ -22,6 +23,10 @@ class Cursor(Struct, omit_defaults=True):
     batch_size: int = 0
     """Above 0, the step's tasks are spread over invocations in batches of this many."""
     is_async: bool = False
+    held: bool = False
+    """It carries on a cancelled run that stood at a breakpoint, so it must stop there too."""
+    corrected: bool = False
+    """The state was corrected since the step's tasks last ran."""
 
 
 class PendingInterrupt(Struct, omit_defaults=True):
@@ -35,12 +40,29 @@ class PendingInterrupt(Struct, omit_defaults=True):
     default: bytes = b""
 
 
+class Breakpoint(Struct, frozen=True, omit_defaults=True):
+    """A pause that asks nothing. Only a `resume` that is meant for it passes it."""
+
+    id: str
+    next: tuple[str, ...] = ()
+    """The nodes that it holds back, in its own graph."""
+    task: str = ""
+    """The task whose subgraph it is in, such as "node billing" or "send 2". Empty in the root graph."""
+
+
+def implied_breakpoint(run_id: str, step: int, task: str) -> str:
+    """The id of a breakpoint that was stored without one, in format 1 or by the graph's own checkpointer."""
+    return digest("breakpoint", run_id, step, task)
+
+
 class CutShort(Struct, omit_defaults=True):
     """The step after the thread's latest checkpoint was dropped, and new input will not finish it."""
 
     how: Literal["unstarted", "waiting", "started", "unknown"]
     run: int = 0
     step: int = 0
+    at_breakpoint: bool = False
+    """It stood at a breakpoint of the root graph, which nobody passed."""
 
 
 Suspended = dict[str, float | None]
@@ -77,6 +99,11 @@ class UnfinishedStep:
     rejected: dict[str, str] = field(default_factory=dict)
     """Answers that their question's schema refused, with the reason."""
     needs_async: bool = False
+    breakpoints: list[Breakpoint] = field(default_factory=list)
+    revisable: list[str] = field(default_factory=list)
+    """The answers that led to the error, and that no effect has relied on."""
+    blamed: str | None = None
+    """The one of those that the error most likely finds fault with."""
 
 
 class Saver(Protocol):
