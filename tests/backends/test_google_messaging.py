@@ -7,7 +7,7 @@ import uuid
 import pytest
 from grpc import StatusCode
 
-from onceward.backends.google import connect_google
+from onceward.backends.connect import connect
 from onceward.backends.google.pubsub import PubSubTopic, publisher_client, subscriber_client
 from onceward.backends.google.tasks import TasksQueue, tasks_client
 from onceward.emulators.process import free_port
@@ -59,7 +59,7 @@ def test_threads_spread_over_the_queues_and_each_keeps_to_one(queues):
 
 
 def test_with_no_queue_reading_works_and_sending_says_what_to_set(spanner_store, tasks_host):
-    backend = connect_google(spanner_store.database)
+    backend = connect(Settings(spanner_database=spanner_store.database))
     assert backend.store.read([KeyRange.under("p")]) == []
     with pytest.raises(OncewardError, match="set ONCEWARD_TASK_QUEUES and ONCEWARD_STEP_URL"):
         backend.queue.send(Wake("t"), 0)

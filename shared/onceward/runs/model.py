@@ -211,6 +211,7 @@ class Head(Struct, omit_defaults=True):
     abandoned: list[Branch] = []
     """The work with effects that the thread's state does not show."""
     cut_short: CutShort | None = None
+    """Set by a cancel or a fork, so that the next input can close the tool calls that were left open."""
     passed_unnamed: bool = False
     """A `resume` that named no breakpoint has passed one, so another such could be its repeat."""
 

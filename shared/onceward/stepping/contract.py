@@ -13,7 +13,7 @@ from onceward.state.frames import Changes, Snapshot
 
 
 class Cursor(Struct, omit_defaults=True):
-    """Where a run stands in its graph."""
+    """Where a run stands in its graph: what the head must know without loading the checkpoint."""
 
     stop: int | None = None
     """The step number at which the recursion limit is reached. It is counted afresh after a resume."""
@@ -106,7 +106,7 @@ class UnfinishedStep:
     """The one of those that the error most likely finds fault with."""
 
 
-class Saver(Protocol):
+class ProgressWriter(Protocol):
     """Stores the work inside an unfinished step, in order, with whatever waits in the journal."""
 
     def add(self, changes: Changes, *, own_frame: bool = False) -> int:
@@ -141,7 +141,7 @@ class StepOwner(Protocol):
     suspended: Suspended
     answers: Mapping[str, bytes]
     journal: Journal
-    saver: Saver
+    writer: ProgressWriter
     cut_short: CutShort | None
     loaded_loop: object
     """What the stepper left after the thread's last step in this process, to spare the next its loading."""

@@ -14,7 +14,7 @@ from onceward.state.codec import decode
 from onceward.state.frames import MAX_STATE_BYTES, Changes, Snapshot, size
 from onceward.state.progress import Path, SubgraphRecord, TaskRecord, record_name, values_of
 from onceward.state.snapshot import INNER
-from onceward.stepping.contract import Saver
+from onceward.stepping.contract import ProgressWriter
 
 _LARGE = 1024  # a larger write gets a name of its own, so that equal ones are stored once
 
@@ -22,13 +22,13 @@ _LARGE = 1024  # a larger write gets a name of its own, so that equal ones are s
 class StepProgress:
     """Safe for threads, and never waits for the store, so the event loop may call it."""
 
-    def __init__(self, snapshot: Snapshot, saver: Saver | None = None) -> None:
+    def __init__(self, snapshot: Snapshot, writer: ProgressWriter | None = None) -> None:
         self.snapshot = dict(snapshot)
         """With all that was handed over, whether or not it is stored yet."""
         self.records: dict[Path, TaskRecord | SubgraphRecord] = {}
         self.changed = False
         self.lock = threading.RLock()
-        self._saver = saver
+        self._writer = writer
         self._bytes = sum(map(len, snapshot.values()))
         self._below: defaultdict[Path, set[Path]] = defaultdict(set)
         self._values: defaultdict[str, set[str]] = defaultdict(set)
@@ -42,12 +42,12 @@ class StepProgress:
 
     @property
     def closed(self) -> bool:
-        return self._saver is None
+        return self._writer is None
 
     def close(self) -> None:
         """The step is over. A task that a node left running has nothing more to add to it."""
         with self.lock:
-            self._saver = None
+            self._writer = None
 
     def earlier_ordinals(self, caller: Path, call: bytes) -> Sequence[int]:
         return self._ordinals.get((caller, call), ())
@@ -78,7 +78,7 @@ class StepProgress:
         replaces: Sequence[Path] = (),
         own_frame: bool = False,
     ) -> int:
-        """Returns a ticket for `Saver.save`. Raises `Unstorable` if the state would grow too large."""
+        """Returns a ticket for `ProgressWriter.save`. Raises `Unstorable` if the state grows too large."""
         prefix = values_of(record.path)
         with self.lock:
             gone = {path for above in replaces for path in self._below.get(above, ())}
@@ -119,7 +119,7 @@ class StepProgress:
                     snapshot[name] = data
                     self._index_value(name)
             self.changed |= bool(changes)
-            return self._saver.add(changes, own_frame=own_frame) if self._saver else 0
+            return self._writer.add(changes, own_frame=own_frame) if self._writer else 0
 
     def _removal(self, paths: set[Path]) -> dict[str, Any]:
         names = [name for path in paths for name in self._values.get(values_of(path), ())]

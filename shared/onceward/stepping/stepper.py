@@ -28,7 +28,7 @@ from onceward.stepping import partial_step, patches
 from onceward.stepping.adopted_pause import AdoptedPause
 from onceward.stepping.capture import capture, header, restore_untracked
 from onceward.stepping.checkpointer import StepCheckpointer, writes_by_id
-from onceward.stepping.contract import Cursor, FinishedStep, StepOwner, UnfinishedStep
+from onceward.stepping.contract import FOR_A_PERSON, Cursor, FinishedStep, StepOwner, UnfinishedStep
 from onceward.stepping.interrupts import StepInterrupts
 from onceward.stepping.loops import ASYNC, SYNC, asks_for_async
 from onceward.stepping.missing_nodes import MissingNode, require_nodes
@@ -60,6 +60,8 @@ def run_steps(
     prepared: PreparedGraph, owner: StepOwner, start: tuple[bytes, bytes] | None
 ) -> UnfinishedStep | None:
     """Returns None if the last step was committed. `start` is a new run's encoded input and options."""
+    # Building LangGraph's loop costs more than a quick step, so the last step's loop is used again if the
+    # thread still stands where that one left it.
     stepper, owner.loaded_loop = owner.loaded_loop, None
     if (
         isinstance(stepper, _Stepper)
@@ -88,8 +90,8 @@ class _Stepper:
         self.driver = ASYNC if prepared.is_async or owner.cursor.is_async else SYNC
         self.settle = self.driver.bridge.settle
         self.checkpointer = StepCheckpointer(owner.snapshot)
-        self.head = header_of(owner.snapshot)
-        self.parent = self.head.id if self.head else None
+        self.header = header_of(owner.snapshot)
+        self.parent = self.header.id if self.header else None
         self.loop: Any = None
         self.progress = StepProgress(owner.snapshot)
         self.manager: Any = None
@@ -165,7 +167,7 @@ class _Stepper:
         loop.config[CONF].pop(CONFIG_KEY_RESUMING, None)
         if owner.cursor.stop is not None:
             loop.stop = owner.cursor.stop
-        same = self.head if self.head and loop.checkpoint["id"] == self.head.id else None
+        same = self.header if self.header and loop.checkpoint["id"] == self.header.id else None
         if self.start:
             changes = self._amend(same) if same and given is not None else self._capture(())
             owner.save_later(self._finished(changes | {OPTIONS: options}, resumed=same is not None))
@@ -183,14 +185,12 @@ class _Stepper:
             **{handler: getattr(loop, handler)},
         )
 
-    def _amend(self, head: Header) -> dict[str, bytes | None]:
+    def _amend(self, old: Header) -> dict[str, bytes | None]:
         """A `Command` as input changes the checkpoint that it finds, and keeps its unfinished step."""
         loop, owner = self.loop, self.owner
         loop.checkpoint_pending_writes.clear()
         loop.checkpoint["updated_channels"] = sorted(loop.updated_channels or ()) or None
-        head = header(
-            loop.checkpoint, loop.checkpoint_metadata, head.parent, head.output, owner.run_number, ()
-        )
+        head = header(loop.checkpoint, loop.checkpoint_metadata, old.parent, old.output, owner.run_number, ())
         changes = capture(owner.snapshot, head, loop.channels)
         return {name: data for name, data in changes.items() if not name.startswith(UNFINISHED)}
 
@@ -259,11 +259,11 @@ class _Stepper:
     def _new_step(self) -> StepTasks:
         """Takes this invocation's share of the tasks, with the writes of those that finished earlier."""
         loop, owner = self.loop, self.owner
-        self.progress = StepProgress(owner.snapshot, owner.saver)
+        self.progress = StepProgress(owner.snapshot, owner.writer)
         self.checkpointer.reset(self.progress)
         questions = StepInterrupts(loop.checkpoint["id"], owner.answers, AdoptedPause.of(owner.snapshot))
         step = StepTasks(
-            owner.journal, questions, self.prepared, self.checkpointer, self.progress, owner.saver
+            owner.journal, questions, self.prepared, self.checkpointer, self.progress, owner.writer
         )
         step.pinned = has_live_values(owner.snapshot)
         if owner.batch is not None:
@@ -278,7 +278,10 @@ class _Stepper:
         for task in await self.settle(getattr(loop, self.driver.match_cached)()):
             loop.put_writes(task.id, task.writes, cached=True)
         now = owner.journal.backend.clock.now()
-        idle = {name: until for name, until in owner.suspended.items() if until is None or until > now}
+        # Tasks that are still waiting, for a person or for a time, sit this attempt out.
+        idle = {
+            name: until for name, until in owner.suspended.items() if until is FOR_A_PERSON or until > now
+        }
         ready = [task for task in loop.tasks.values() if not task.writes and task_name(task) not in idle]
         token = stepping.set(step)
         try:
@@ -343,7 +346,8 @@ class _Stepper:
         status: Literal["more", "paused", "done"]
         status = "paused" if found is _Next.BREAKPOINT else "done" if found is _Next.END else "more"
         finished = FinishedStep(changes, status, cursor, ran, stay=has_live_values(changes))
-        # Neither a live object nor a limit on concurrency could be shared between workers.
+        # An `UntrackedValue` that cannot be stored exists in this process only, and a limit on
+        # concurrency is kept by one loop. Neither could be shared between the workers of a wide step.
         together = finished.stay or self.loop.config.get("max_concurrency")
         if len(tasks) > self.owner.batch_limit and not together:
             cursor.batch_size = max(self.owner.batch_limit, math.ceil(len(tasks) / _MOST_BATCHES))

@@ -16,7 +16,7 @@ from onceward.effects.model import Path
 from onceward.effects.position import Position, RootTask, here
 from onceward.errors import Halt, LeaseLost, Unstorable
 from onceward.stepping.checkpointer import StepCheckpointer
-from onceward.stepping.contract import Saver
+from onceward.stepping.contract import ProgressWriter
 from onceward.stepping.interrupts import StepInterrupts
 from onceward.stepping.progress import StepProgress
 from onceward.storage.ports import Unavailable
@@ -48,7 +48,7 @@ class StepTasks:
     prepared: "PreparedGraph"
     checkpointer: StepCheckpointer
     progress: StepProgress
-    saver: Saver
+    writer: ProgressWriter
     pinned: bool = False
     """The root graph holds something that a new invocation would not have."""
     tasks: dict[str, RootTask] = field(default_factory=dict)
@@ -134,7 +134,7 @@ def made_progress(position: Position, *, stored: bool = True) -> None:
     again = any(isinstance(each, TaskPosition) and each.restarted for each in position.lineage())
     step = nearest(position).step
     if not step.progress.closed:
-        step.saver.progressed(lasting=stored and not again)
+        step.writer.progressed(lasting=stored and not again)
 
 
 def restart(position: Position) -> None:
@@ -148,8 +148,8 @@ async def save(position: Position, ticket: int, bridge: Bridge) -> None:
     """Wait until the ticket's work is stored. Here a worker also learns that its run was cancelled."""
     step = nearest(position).step
     try:
-        if not (step.progress.closed or step.saver.is_saved(ticket)):
-            await bridge.blocking(step.saver.save, ticket)
+        if not (step.progress.closed or step.writer.is_saved(ticket)):
+            await bridge.blocking(step.writer.save, ticket)
     except LeaseLost as lost:
         position.stop(lost, block=True)
     except (Unavailable, Unstorable) as error:

@@ -149,7 +149,7 @@ class TrackedTask:
                 return False
             # Code that calls a `@task` is written to be replayed.
             repeats_code |= not (caller.is_subgraph or nearest(called).is_call)
-        return not self._step.pinned and self._step.saver.should_move(repeats_code=repeats_code)
+        return not self._step.pinned and self._step.writer.should_move(repeats_code=repeats_code)
 
     async def _end(self, position: TaskPosition, bridge: Bridge, error: BaseException | None) -> None:
         """Wait for what the task started and left running, since stopping it now would lose its work."""

@@ -1,4 +1,4 @@
-"""The work done under one lease: one step, one batch of a step, or in burst mode several steps."""
+"""The work done under one lease: one step, one batch of a step, or several in a row (`burst_seconds`)."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
 from onceward.state.frames import Snapshot
 from onceward.state.snapshot import OPTIONS
-from onceward.stepping.contract import FinishedStep, Saver, Suspended, UnfinishedStep
+from onceward.stepping.contract import FinishedStep, ProgressWriter, Suspended, UnfinishedStep
 from onceward.stepping.loops import ASYNC, SYNC
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.stepper import run_steps
@@ -45,7 +45,7 @@ class Invocation:
         self.thread_id, self.run_id, self.run_number = self.thread.id, run.id, run.number
         self.cursor, self.batch, self.batch_limit = run.cursor, slot.batch, self.settings.fan_out_batch
         self.suspended, self.answers = slot.suspended, run.answers
-        self.saver: Saver = lease
+        self.writer: ProgressWriter = lease
         self.cut_short, self._abandoned = self.thread.head.cut_short, self.thread.head.abandoned
         self._start, self._failed = start, False
         self._began = self._step_began = lease.began
@@ -83,10 +83,15 @@ class Invocation:
     def _goes_on(self) -> bool:
         """Whether the run's next step may use what this one opened. A retry should open it afresh."""
         run = self.thread.head.run
-        return self.lease.released and not self._failed and (run.id, run.status) == (self.run_id, "running")
+        return (
+            self.lease.ended_by_commit
+            and not self._failed
+            and (run.id, run.status) == (self.run_id, "running")
+        )
 
     def _step(self, prepared: PreparedGraph) -> None:
         start = self._start and not self._run.started and (self._start.input, self._start.options)
+        # Taken from the thread while it is in use, so that a step which fails leaves none behind.
         self.loaded_loop, self.thread.loaded_loop = self.thread.loaded_loop, None
         if unfinished := run_steps(prepared, self, start or None):
             self._store_unfinished(unfinished)

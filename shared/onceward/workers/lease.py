@@ -27,6 +27,8 @@ _MOVE_AFTER = 45.0  # a request lasts 60 s longer than a step may, so the next i
 
 
 class Lease:
+    """It is the journal's `Fence` and the step's `ProgressWriter`, which document those methods."""
+
     def __init__(self, thread: Thread, slot: Slot, settings: Settings) -> None:
         self.thread, self.token, self.settings = thread, slot.lease, settings
         self.clock = thread.backend.clock
@@ -36,8 +38,8 @@ class Lease:
         self.held = True
         self.unanswered = False
         """It was given up because of the store, so there may be no other worker to carry on."""
-        self.released = False
-        """This worker ended the lease itself, by a commit."""
+        self.ended_by_commit = False
+        """This worker gave it up in good order, as opposed to losing it."""
         self.journal: Journal | None = None
         self.unsaved = Unsaved()
         self.lock = threading.RLock()
@@ -81,13 +83,14 @@ class Lease:
             try:
                 self.until = self.thread.change(apply)
             except (LeaseLost, Unavailable) as error:
-                # After an unanswered write, this worker no longer knows what is stored.
+                # After an unanswered write, this worker no longer knows what is stored, and must stop.
+                # A bare renewal is the exception: nothing depends on whether it arrived.
                 self.held = isinstance(error, Unavailable) and not (edit or mutations or waiting or state)
                 self.unanswered = isinstance(error, Unavailable) and not self.held
                 raise
             self.held, self._progress_saved = self.until > 0, progress
-            self.released = not self.held
-            if self.released and (timer := self._timer):
+            self.ended_by_commit = not self.held
+            if self.ended_by_commit and (timer := self._timer):
                 timer.cancel()
             self.unsaved.drop(len(unsaved))
             if self.journal:
@@ -180,7 +183,7 @@ class Lease:
             run = thread.run(journal.run) if journal else None
             return bool(journal and run and run.id == journal.run_id and run.status != "cancelled")
 
-        if not (self.released and self._write_unleased(mutations, wanted)):
+        if not (self.ended_by_commit and self._write_unleased(mutations, wanted)):
             raise LeaseLost
         return None
 

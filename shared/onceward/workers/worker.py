@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import copy
+from typing import NamedTuple
 
 from onceward import telemetry
 from onceward.errors import LeaseLost
@@ -26,6 +27,12 @@ from onceward.workers.lease import Lease
 
 _RECENT_BYTES = 64 * 2**20  # of threads, with their decoded state
 _SEND_GRACE_SECONDS = 5  # Cloud Run kills 10 s after SIGTERM
+
+
+class _FirstInput(NamedTuple):
+    epoch: int
+    """That of the head it was read with. The thread may be deleted and made again before the claim."""
+    input: RunInput
 
 
 class Worker:
@@ -51,7 +58,7 @@ class Worker:
         if slot := next((slot for slot in thread.head.run.slots if slot.lease in tokens), None):
             self._work(thread, slot, submission.start)
         else:
-            self._look(thread)
+            self._claim_and_run(thread)
         return thread, number
 
     def invoke(
@@ -71,15 +78,17 @@ class Worker:
             start = self._load(thread, wake)
         if thread.found is None or not wanted(thread.head.run.graph):
             return False
-        return self._look(thread, claimed, start)
+        return self._claim_and_run(thread, claimed, start)
 
     @staticmethod
-    def _load(thread: Thread, wake: Wake) -> tuple[int, RunInput] | None:
+    def _load(thread: Thread, wake: Wake) -> _FirstInput | None:
         """A thread with no frames needs its first input, so that is read along with the head."""
         first = [KeyRange(thread.part, input_key(1))] if wake.frames == (0, 0) else []
         rows = thread.load(first, wake.frames)
         return (
-            (thread.head.epoch, unpack(rows[0].value, RunInput)) if first and rows and thread.found else None
+            _FirstInput(thread.head.epoch, unpack(rows[0].value, RunInput))
+            if first and rows and thread.found
+            else None
         )
 
     def hand_over(self) -> None:
@@ -104,11 +113,11 @@ class Worker:
         if self.stopping:
             raise Unavailable("this worker is shutting down")
 
-    def _look(
+    def _claim_and_run(
         self,
         thread: Thread,
         claimed: Callable[[], None] = lambda: None,
-        first: tuple[int, RunInput] | None = None,
+        first: _FirstInput | None = None,
     ) -> bool:
         before = thread.version
         lapsed = {slot.batch: slot.due for slot in thread.head.run.slots if slot.lease and slot.due}
@@ -123,8 +132,8 @@ class Worker:
             waited = self.backend.clock.now() - lapsed[slot.batch]
             telemetry.count("onceward_recoveries_total", node=node)
             telemetry.observe("onceward_recovery_seconds", max(waited, 0), node=node)
-        still_first = first and (thread.head.epoch, thread.head.run.number) == (first[0], 1)
-        self._work(thread, slot, first[1] if first and still_first else None)
+        still_first = first and (thread.head.epoch, thread.head.run.number) == (first.epoch, 1)
+        self._work(thread, slot, first.input if first and still_first else None)
         return True
 
     def _work(self, thread: Thread, slot: Slot, start: RunInput | None = None) -> None:
