@@ -3,6 +3,8 @@
 import json
 import re
 
+from onceward.util.redaction import redact
+
 _LONGEST = 4000
 # What can steer a terminal or disguise text: control characters, line separators, direction overrides
 # and halves of surrogate pairs.
@@ -19,7 +21,8 @@ def storable(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    return clip(f"{type(error).__name__}: {error}".removesuffix(": "))
+    """Its class and message, without secrets. They go first, as one that was cut in two is not found."""
+    return clip(f"{type(error).__name__}: {redact(str(error))}".removesuffix(": "))
 
 
 def escaped(text: object) -> str:

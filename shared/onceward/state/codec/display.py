@@ -7,7 +7,7 @@ import math
 import re
 from array import array
 from collections import UserList, UserString, deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import date, time
 from types import SimpleNamespace
 from typing import Any
@@ -17,6 +17,7 @@ from pydantic import BaseModel, RootModel
 from onceward.state.codec import failures, generics, kinds, objects, taught, values
 from onceward.state.codec.fields import fields_of
 from onceward.state.codec.forms import title
+from onceward.util.redaction import redact_data
 
 _MAX_DEPTH = 100
 _MAX_ITEMS = 1_000_000  # of an array or a frame; as lists they take up to 30 times the memory
@@ -25,8 +26,13 @@ _EMPTY: tuple[Any, ...] = (None, {}, [])
 
 
 def to_json(value: Any) -> Any:
-    """Never raises, and the result passes `json.dumps(..., allow_nan=False)`. Secrets stay masked."""
+    """Never raises, and the result passes `json.dumps(..., allow_nan=False)`. A `SecretStr` stays masked."""
     return _show(value, set())
+
+
+def to_redacted(value: Any, secrets: Iterable[str] = (), *, name: str = "") -> Any:
+    """`to_json` for a page, a document or a column. `name` is the key that the value was found under."""
+    return redact_data(to_json(value), secrets, name=name)
 
 
 def _show(value: Any, around: set[int]) -> Any:
