@@ -112,7 +112,12 @@ class ItemWrite(NamedTuple):
         if value is None:
             return cls(tuple(namespace), key, None)
         name = ".".join([*namespace, key])
-        data = codec.encode(dict(value), name=name)
+        try:
+            fields = dict(value)  # as LangGraph's own stores do, so a Pydantic model passes
+        except (TypeError, ValueError):
+            kind = type(value).__name__
+            raise Unstorable(f"{name!r} cannot be stored: a memory must be a dict, not {kind}") from None
+        data = codec.encode(fields, name=name)
         if len(data) > _MAX_ITEM_BYTES:
             raise Unstorable(f"{name!r} cannot be stored: it is over {_MAX_ITEM_BYTES // 2**20} MiB")
         address = codec.encode([*namespace, key], name="key")

@@ -1,0 +1,3 @@
+from tests.tools.conftest import rig, stored_rig
+
+__all__ = ["rig", "stored_rig"]
