@@ -9,6 +9,7 @@ from msgspec import Struct
 from onceward.alerts import routing
 from onceward.alerts.incident import MOST, Incident
 from onceward.settings.dead_letters import DeadLetterSettings
+from onceward.util.redaction import redact
 from onceward.util.text import one_line
 
 KINDS = (
@@ -63,7 +64,7 @@ def _letters(count: int) -> str:
 
 
 def _what(incident: Incident) -> str:
-    return f"{incident.graph}: {incident.cause}" if incident.graph else incident.cause
+    return (f"{incident.graph}: " if incident.graph else "") + redact(incident.cause)
 
 
 def of_incident(

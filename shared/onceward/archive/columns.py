@@ -1,14 +1,15 @@
-"""The columns that people query. Nothing is ever restored from them."""
+"""The columns that people query. They hold no secrets, and nothing is ever restored from them."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any
 
 from onceward.effects.model import EffectRecord
 from onceward.errors import OncewardError
 from onceward.runs.model import RunRecord
-from onceward.state.codec import decode, to_json
+from onceward.state.codec import decode, to_redacted
+from onceward.util.redaction import redact
 from onceward.util.text import storable
 
 _LONGEST = 2**18  # characters in a cell
@@ -18,19 +19,19 @@ def timestamp(at: float) -> str:
     return datetime.fromtimestamp(at, UTC).isoformat(" ", "microseconds").removesuffix("+00:00")
 
 
-def shown(read: Callable[[], Any]) -> str:
+def shown(read: Callable[[], Any], secrets: Sequence[str]) -> str:
     """JSON text, whose escapes hold a NUL or half a surrogate pair."""
     try:
-        text = json.dumps(to_json(read()), ensure_ascii=False)
+        text = json.dumps(to_redacted(read(), secrets), ensure_ascii=False)
     except OncewardError as error:  # such as a class that this process does not have
-        text = json.dumps({"not_shown": str(error)})
+        text = json.dumps({"not_shown": redact(str(error), secrets)})
     if len(text) > _LONGEST:
         text = json.dumps({"not_shown": f"{len(text)} characters", "start": text[: _LONGEST // 8]})
     return storable(text)
 
 
-def decoded(data: bytes, name: str) -> str | None:
-    return shown(lambda: decode(data, name=name)) if data else None
+def decoded(data: bytes, name: str, secrets: Sequence[str]) -> str | None:
+    return shown(lambda: decode(data, name=name), secrets) if data else None
 
 
 def run_columns(run: RunRecord) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def run_columns(run: RunRecord) -> dict[str, Any]:
     }
 
 
-def effect_columns(effect: EffectRecord) -> dict[str, Any]:
+def effect_columns(effect: EffectRecord, secrets: Sequence[str]) -> dict[str, Any]:
     name = effect.name.rpartition(".")[2]
     return {
         "effect_id": effect.id,
@@ -56,7 +57,7 @@ def effect_columns(effect: EffectRecord) -> dict[str, Any]:
         "effect_key": effect.key,
         "effect_sends": effect.sends,
         "effect_sent_at": timestamp(effect.first_sent_at),
-        "effect_arguments": decoded(effect.arguments, name),
-        "effect_result": decoded(effect.result, name),
-        "effect_reason": effect.reason or None,
+        "effect_arguments": decoded(effect.arguments, name, secrets),
+        "effect_result": decoded(effect.result, name, secrets),
+        "effect_reason": redact(effect.reason, secrets) or None,
     }

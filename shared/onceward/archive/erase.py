@@ -18,7 +18,7 @@ from onceward.archive.ledger import (
 )
 from onceward.archive.table import required
 from onceward.effects.model import MEMO, EffectRecord, KeyRecord, kind_of, read_key, write_key
-from onceward.errors import NotFound, Refused
+from onceward.errors import NotFound, OncewardError, Refused
 from onceward.runs.head_writes import check_writable
 from onceward.runs.model import DELETING, Request, RunRecord
 from onceward.runs.threads import tombstone
@@ -30,12 +30,14 @@ from onceward.storage.layout import (
     JOURNALS,
     REQUEST,
     RUNS,
+    UNPURGED,
     request_part,
     thread_of,
     thread_part,
+    tombstone_part,
 )
-from onceward.storage.ports import Backend, Check, Conflict, Delete, KeyRange, Put, Row, Store
-from onceward.storage.services import Table
+from onceward.storage.ports import Backend, Check, Conflict, Delete, KeyRange, Put, Row, Store, Unavailable
+from onceward.storage.services import LocalFiles, Table
 from onceward.storage.transactions import BATCH_MUTATIONS, attempts, rows_in
 
 log = logging.getLogger("onceward")
@@ -50,6 +52,10 @@ def delete(
     only_if_begun: bool = False,
 ) -> None:
     store, part, epoch = backend.store, thread_part(thread_id), None
+    holders: list[object] = [store, table]
+    files = [each for each in holders if isinstance(each, LocalFiles)]
+    owed = KeyRange(tombstone_part(thread_id), UNPURGED)
+    owe = [Put(Row(owed.part, UNPURGED, pack(None)))] if files else []
     for _ in attempts(f"thread {thread_id!r}"):
         now = standings(store, [part]).get(part)
         if now is None or epoch not in (None, now.head.epoch):
@@ -75,10 +81,26 @@ def delete(
                     table.erase(thread_id, copy_prefix(now.head))
                 _empty(store, now)  # before the dead letters, which an unpublished event would bring back
                 erase_dead_letters(thread_id)
-                store.commit([_fence(now), Delete(KeyRange.under(part)), tombstone(thread_id)])
-                return
-    if epoch is None and not only_if_begun and not erase_dead_letters(thread_id):
-        raise NotFound(f"no thread {thread_id!r}")
+                store.commit([_fence(now), Delete(KeyRange.under(part)), tombstone(thread_id), *owe])
+                break
+    if epoch is None:
+        if only_if_begun:
+            return
+        if not erase_dead_letters(thread_id) and not store.read([owed]):
+            raise NotFound(f"no thread {thread_id!r}")
+        if owe:
+            store.commit(owe)
+    try:
+        for each in files:
+            each.purge()
+    except Unavailable as error:
+        left = f"thread {thread_id!r} is deleted, but its bytes may still be in the files ({error})"
+        if not only_if_begun:
+            raise OncewardError(f"{left}: delete it again to clear them") from error
+        log.warning("%s, until the next deletion of any thread", left)
+    else:
+        if files:
+            store.commit([Delete(owed)])
 
 
 def _refuse_unless_erasable(store: Store, table: Table | None, now: Standing) -> None:

@@ -17,12 +17,14 @@ from onceward.effects.model import effects_in
 from onceward.errors import NotFound
 from onceward.runs.head_writes import check_writable
 from onceward.runs.model import RunInput, RunRecord
+from onceward.runs.secrets import secrets_of_run
 from onceward.state.frames import Frame, Log, frame_span
 from onceward.state.snapshot import header_of, output_of
 from onceward.storage.envelope import unpack
 from onceward.storage.layout import EVENTS, JOURNALS, RUNS, input_key, thread_of
 from onceward.storage.ports import KeyRange, Row, Store
 from onceward.storage.transactions import rows_in
+from onceward.util.redaction import redact_json
 
 # A copy's rows leave in one commit, in which each run costs two index entries.
 RUNS_PER_COPY = 1500
@@ -148,6 +150,7 @@ class Copier:
             raise StillNeeded
         self.prepare(run.graph)
         of_run, start = columns.run_columns(run), b""
+        secrets = secrets_of_run(self.store, self.part, run.number)
         rows = rows_in(self.store, run_ranges(self.part, run.number, run.number))
         for folder, group in groupby(rows, lambda row: row.key.rpartition("/")[0]):
             step = []
@@ -160,14 +163,14 @@ class Copier:
             for effect in effects_in(step):
                 if effect.claim:
                     raise StillNeeded
-                self._line("effect", **of_run, **columns.effect_columns(effect))
+                self._line("effect", **of_run, **columns.effect_columns(effect, secrets))
         self._line(
             "run",
             **of_run,
             steps=run.steps,
-            metadata=run.metadata,
-            input=columns.decoded(start, "the input"),
-            output=columns.shown(lambda: self._output(run)),
+            metadata=redact_json(run.metadata, secrets),
+            input=columns.decoded(start, "the input", secrets),
+            output=columns.shown(lambda: self._output(run), secrets),
         )
         self.move.runs = run.number
 

@@ -7,6 +7,7 @@ import click
 
 from onceward.errors import OncewardError
 from onceward.storage.ports import Unavailable
+from onceward.util.redaction import redact
 from onceward.util.text import escaped
 
 # name: (module in this package, the command in it, its line in --help)
@@ -53,9 +54,9 @@ class _Commands(click.Group):
         try:
             return super().invoke(ctx)
         except OncewardError as error:
-            raise click.ClickException(escaped(error)) from error
+            raise click.ClickException(escaped(redact(str(error)))) from error
         except Unavailable as error:
-            raise click.ClickException(escaped(f"a service did not answer: {error}")) from error
+            raise click.ClickException(escaped(redact(f"a service did not answer: {error}"))) from error
         except (PermissionError, NotADirectoryError, FileExistsError) as error:
             raise click.ClickException(escaped(f"cannot use {error.filename}: {error.strerror}")) from error
 

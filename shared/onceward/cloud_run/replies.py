@@ -10,6 +10,7 @@ from flask import Request
 from onceward.errors import OncewardError
 from onceward.storage.ports import Unavailable
 from onceward.telemetry.process import reporting
+from onceward.util.redaction import redact
 
 T = TypeVar("T")
 Reply = tuple[str, int, dict[str, str]]
@@ -20,7 +21,11 @@ _log = logging.getLogger(__name__)
 def reply(status: int, text: str = "") -> Reply:
     if status >= 400:
         _log.warning("answered %d: %s", status, text)
-    return text, status, {"Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff"}
+    return (
+        redact(text),
+        status,
+        {"Content-Type": "text/plain; charset=utf-8", "X-Content-Type-Options": "nosniff"},
+    )
 
 
 def http_function(serve: Callable[[Request], T]) -> Callable[[Request], T | Reply]:

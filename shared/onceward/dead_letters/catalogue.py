@@ -7,7 +7,7 @@ from typing import Any
 from onceward import telemetry
 from onceward.alerts import messages, routing
 from onceward.alerts.incident import MOST, Incident
-from onceward.dead_letters import incidents, records, sinks, views
+from onceward.dead_letters import documents, incidents, records, sinks, views
 from onceward.dead_letters.attributes import DIGEST, TICK, TYPE
 from onceward.dead_letters.host import Host
 from onceward.dead_letters.records import Letter
@@ -40,6 +40,7 @@ from onceward.storage.layout import (
 )
 from onceward.storage.ports import Check, Conflict, Delete, IndexEntry, KeyRange, Mutation, Row
 from onceward.storage.transactions import entries
+from onceward.util.redaction import hiding, redact
 from onceward.util.text import one_line
 
 _PRUNED_AT_ONCE = 500
@@ -84,14 +85,18 @@ class Catalogue:
         effects, graph = [], if_it_loads(self.host.prepare, letter.graph)
         if letter.thread_id and letter.run_id:
             effects = read_effects(self.store, thread_part(letter.thread_id), letter.run_number)
+        secrets, document = letter.secrets(self.store), unpack(values[DOCUMENT], dict[str, Any])
+        with hiding(lambda: secrets):
+            shown = [EffectView.of(record, graph) for record in effects]
         return DeadLetterDetail(
-            **views.facts(letter),
+            **views.facts(letter, self.store),
             runbook=messages.runbook(self.settings, letter.kind),
-            document=unpack(values[DOCUMENT], dict[str, Any]),
-            effects=[EffectView.of(record, graph) for record in effects],
+            document=document if letter.redacted else documents.redacted(document, secrets),
+            effects=shown,
             message=unpack(values[MESSAGE], bytes) if MESSAGE in values else None,
             actions=[views.ActionView.of(action) for action in actions],
             deliveries=views.deliveries_in(rows),
+            secrets=secrets,
         )
 
     def incidents(
@@ -110,7 +115,7 @@ class Catalogue:
     def find(self, name: str) -> DeadLetter | IncidentView:
         """The dead letter or the incident that has this id."""
         with suppress(NotFound):
-            return DeadLetter(**views.facts(records.load_letter(self.store, name)[0]))
+            return DeadLetter(**views.facts(records.load_letter(self.store, name)[0], self.store))
         with suppress(NotFound):
             return self.incident(name)
         raise NotFound(f"no dead letter or incident {one_line(name, 80)!r}")
@@ -122,13 +127,13 @@ class Catalogue:
         """
         parts = [entry.part for entry in entries(self.store, [records.thread_lane(thread_id)])]
         letters = [part for part in parts if part.startswith(letter_part(""))]
-        documents = self.backend.services.documents if letters else None
+        copies = self.backend.services.documents if letters else None
         for part in parts:
-            if documents and part in letters:
+            if copies and part in letters:
                 # The document's source goes first, so that it is not sent again. The row that leads
                 # here goes last, so that an erasure that fails halfway can be repeated.
                 self.store.commit([Delete(KeyRange(part, DOCUMENT))])
-                documents.delete(part.removeprefix(letter_part("")))
+                copies.delete(part.removeprefix(letter_part("")))
             self.store.commit([Delete(KeyRange.under(part))])
         return len(letters)
 
@@ -195,7 +200,7 @@ class Catalogue:
                     count,
                     it.graph,
                     it.kind,
-                    it.cause,
+                    redact(it.cause),
                     it.reasons,
                     views.moment(it.opened_at),
                     views.maybe(it.resolved_at),
@@ -218,4 +223,7 @@ class Catalogue:
         """Newest first. For the next page, pass the last one as `after`, or its `position`."""
         start = _start(after)
         page = self.store.scan([_letter_lane(status, incident)], limit=limit, after=start, descending=True)
-        return [DeadLetter(**views.facts(letter)) for letter in self._letters([entry.part for entry in page])]
+        return [
+            DeadLetter(**views.facts(letter, self.store))
+            for letter in self._letters([entry.part for entry in page])
+        ]

@@ -4,7 +4,7 @@ Users' data is held as JSON text, cut short: a document is limited in size, dept
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,8 +14,9 @@ from onceward.runs.details import RunDetail
 from onceward.runs.model import RunRecord
 from onceward.runs.thread import Thread
 from onceward.runs.views import Prepare, StoredValue
-from onceward.state.codec import to_json
+from onceward.state.codec import to_redacted
 from onceward.storage.ports import Unavailable
+from onceward.util.redaction import redact_data, redact_json
 from onceward.util.text import harmless, one_line
 
 # In characters of up to four bytes. With every part at its limit, a document stays under 1 MiB.
@@ -56,9 +57,9 @@ def _document(letter: Letter, task: dict[str, Any], **rest: Any) -> dict[str, An
 
 def of_message(letter: Letter, data: bytes, attributes: Mapping[str, str]) -> dict[str, Any]:
     task = {
-        "message": harmless(data[: 4 * _LARGE + 4].decode(errors="backslashreplace"), _LARGE),
+        "message": harmless(redact_json(data[: 8 * _LARGE].decode(errors="backslashreplace")), _LARGE),
         "bytes": len(data),
-        "attributes": _text(dict(attributes), _MEDIUM),
+        "attributes": _text(redact_data(dict(attributes)), _MEDIUM),
     }
     failure = {"at": letter.created_at, "kind": letter.kind, "node": None, "message": letter.error}
     history = [_failure(failure | {"traceback": "", "details": {}}, last=True)]
@@ -75,17 +76,17 @@ def of_run(
 ) -> dict[str, Any]:
     detail = RunDetail.of(thread, run, lambda *_: None)
 
-    def shown(value: StoredValue | None) -> Any:
+    def shown(value: StoredValue | None, *, named: bool = False) -> Any:
         """Never raises: a graph or class that does not load may be the very reason for this letter."""
         if value is None:
             return None
         if value.size > _WORTH_DECODING:
             return f"<{value.size:,} bytes>"
         with suppress(Exception):  # most values need no graph, and importing one is slow
-            return to_json(value.read())
+            return to_redacted(value.read(), name=value.name if named else "")
         try:
             prepare(run.graph, thread)
-            return to_json(value.read())
+            return to_redacted(value.read(), name=value.name if named else "")
         except Exception:
             return "<not readable without its graph>"
 
@@ -94,7 +95,7 @@ def of_run(
         "thread_id": thread.id,
         "request_id": run.request_id,
         "input": _text(shown(detail.input), _LARGE),
-        "metadata": harmless(run.metadata, _MEDIUM),
+        "metadata": harmless(redact_json(run.metadata), _MEDIUM),
     }
     checkpoint = None
     with suppress(NotFound):  # its state is archived
@@ -103,7 +104,9 @@ def of_run(
                 "id": latest.id,
                 "step": latest.step,
                 "next": [one_line(node, 100) for node in detail.next[:20]],
-                "values": _text({name: shown(value) for name, value in detail.state.items()}, _LARGE),
+                "values": _text(
+                    {name: shown(value, named=True) for name, value in detail.state.items()}, _LARGE
+                ),
             }
     # If there are too many, those in doubt come before the latest.
     kept = {effect.id for effect in sorted(detail.effects, key=lambda effect: effect.in_doubt)[-_EFFECTS:]}
@@ -132,6 +135,19 @@ def of_run(
         effects=effects,
         last_checkpoint=checkpoint,
     )
+
+
+def redacted(document: dict[str, Any], secrets: Sequence[str]) -> dict[str, Any]:
+    """A document that version 1 stored, without its secrets."""
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: walk(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [walk(item) for item in value]
+        return redact_json(value, secrets) if isinstance(value, str) else value
+
+    return dict(walk(document))
 
 
 def _breakers(thread: Thread, kind: str, details: Mapping[str, Any]) -> dict[str, str]:

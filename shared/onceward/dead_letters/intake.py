@@ -14,6 +14,7 @@ from onceward.dead_letters import documents, incidents, sinks
 from onceward.dead_letters.records import UNDELIVERABLE, Action, Letter, belongs
 from onceward.effects.model import digest
 from onceward.runs.model import Failure, RunRecord
+from onceward.runs.secrets import redacted_failure, secrets_of_run
 from onceward.runs.thread import Thread, checked_id
 from onceward.runs.views import Prepare
 from onceward.storage.envelope import pack
@@ -25,11 +26,13 @@ from onceward.storage.layout import (
     NOTICE,
     PASSING_LETTERS,
     letter_part,
+    thread_part,
     waiting_notice_part,
 )
 from onceward.storage.ports import Check, KeyRange, Mutation, Put, Row
 from onceward.storage.records import read, write
 from onceward.storage.transactions import transact
+from onceward.util.redaction import hiding, redact, redact_data
 from onceward.util.text import harmless, one_line
 
 GIVEN_UP = "CloudPubSubDeadLetterSource"  # starts the names of the attributes that Pub/Sub adds
@@ -69,6 +72,10 @@ class Intake:
         self.backend, self.store, self.settings = escalation.backend, escalation.store, escalation.settings
 
     def died(self, event: RunEvent, failure: Failure) -> Letter | None:
+        with hiding(lambda: secrets_of_run(self.store, thread_part(event.thread_id), event.run_number)):
+            return self._died(event, redacted_failure(failure))
+
+    def _died(self, event: RunEvent, failure: Failure) -> Letter:
         kind, cause, graph = one_line(failure["kind"]), one_line(failure["cause"]), one_line(event.graph)
         letter = Letter(
             event.id,
@@ -81,15 +88,16 @@ class Intake:
             event.thread_id,
             event.run_id,
             event.run_number,
-            json.dumps(event.metadata),
+            json.dumps(redact_data(event.metadata)),
             event.at,
+            redacted=True,
         )
 
         def look() -> _Look | None:
             thread, run = self._run(event)
             if run is None:  # the thread was deleted, and this must not bring its data back
                 return None
-            history: list[Any] = event.failure_history
+            history: list[Any] = [redacted_failure(each) for each in event.failure_history]
             document = documents.of_run(letter, thread, run, failure, history, self.prepare)
             still_open = run.dead_letter_open and run.dead_letter_id == letter.id
             return _Look(document, still_open, Check(thread.part, HEAD, thread.version))
@@ -112,9 +120,10 @@ class Intake:
             digest(UNDELIVERABLE, cause)[:12],
             UNDELIVERABLE,
             cause,
-            harmless(reason),
+            harmless(redact(reason)),
             thread_id=_thread_named_in(data),
             created_at=self.backend.clock.now(),
+            redacted=True,
         )
         whole = Put(Row(letter_part(letter.id), MESSAGE, pack(data)))
         self._add(letter, lambda: _Look(documents.of_message(letter, data, attributes), True, whole))

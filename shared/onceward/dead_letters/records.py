@@ -11,6 +11,7 @@ from msgspec import Struct
 
 from onceward.effects.model import digest
 from onceward.errors import NotFound, Refused
+from onceward.runs.secrets import secrets_of_run
 from onceward.storage.envelope import pack
 from onceward.storage.layout import (
     CLOSED_LETTERS,
@@ -23,6 +24,7 @@ from onceward.storage.layout import (
     incident_lane,
     letter_part,
     rank,
+    thread_part,
 )
 from onceward.storage.ports import Mutation, Put, Row, Store
 from onceward.storage.records import read, write
@@ -60,6 +62,12 @@ class Letter(Struct, frozen=True, omit_defaults=True):
     how: str = ""
     correction: str = ""
     """The digest of what it was retried with, to tell a repeat from a different request."""
+    redacted: bool = False
+    """Its texts and its document were stored without secrets. Version 1 stored them whole."""
+
+    def secrets(self, store: Store) -> list[str]:
+        """Those of its run, for as long as the store holds that."""
+        return secrets_of_run(store, thread_part(self.thread_id), self.run_number) if self.thread_id else []
 
     def writes(self, was: int) -> list[Mutation]:
         part = letter_part(self.id)

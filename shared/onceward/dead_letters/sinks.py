@@ -4,12 +4,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from onceward.alerts.delivery import Parcel, Sender, first
+from onceward.dead_letters.documents import redacted
 from onceward.dead_letters.records import Action, Letter
 from onceward.storage.envelope import pack, unpack
-from onceward.storage.layout import ACTIONS, DOCUMENT, letter_part
+from onceward.storage.layout import ACTIONS, DOCUMENT, LETTER, letter_part
 from onceward.storage.ports import Backend, KeyRange, Mutation, Put, Row, Store
 from onceward.storage.records import read
 from onceward.storage.services import Services
+from onceward.util.redaction import redact_data
 
 FIRESTORE, AUDIT = "firestore", "bigquery"
 
@@ -48,12 +50,14 @@ def senders(store: Store, services: Services) -> dict[str, Sender]:
 
     def audit(parcel: Parcel) -> None:
         if table:
-            table.append(unpack(parcel.data, dict[str, Any]))
+            table.append(redact_data(unpack(parcel.data, dict[str, Any])))
 
     def document(parcel: Parcel) -> None:
         letter_id = parcel.data.decode()
         found, _ = read(store, letter_part(letter_id), DOCUMENT, dict[str, Any])
-        if documents and found:
+        letter, _ = read(store, letter_part(letter_id), LETTER, Letter)
+        if documents and found and letter:
+            found = found if letter.redacted else redacted(found, letter.secrets(store))
             documents.put(letter_id, found | {"created_at": datetime.fromtimestamp(found["created_at"], UTC)})
             if not store.read([KeyRange(letter_part(letter_id), DOCUMENT)]):  # erased meanwhile
                 documents.delete(letter_id)

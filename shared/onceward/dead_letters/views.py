@@ -13,7 +13,8 @@ from onceward.runs.paging import token_of
 from onceward.runs.views import EffectView
 from onceward.storage.envelope import unpack
 from onceward.storage.layout import DELIVERIES, letter_part, rank
-from onceward.storage.ports import IndexEntry, Row
+from onceward.storage.ports import IndexEntry, Row, Store
+from onceward.util.redaction import redact, redact_data
 
 
 def moment(at: float) -> datetime:
@@ -56,7 +57,7 @@ class ActionView:
 
     @classmethod
     def of(cls, action: Action) -> "ActionView":
-        return cls(action.action, moment(action.at), action.by, action.why, action.detail)
+        return cls(action.action, moment(action.at), action.by, redact(action.why), redact(action.detail))
 
 
 @dataclass(frozen=True)
@@ -80,6 +81,8 @@ class DeadLetterDetail(DeadLetter):
     """An undeliverable message, whole."""
     actions: list[ActionView]
     deliveries: list[DeliveryView]
+    secrets: list[str] = field(repr=False)
+    """The values to hide wherever its effects are shown."""
 
 
 @dataclass(frozen=True)
@@ -112,13 +115,16 @@ class IncidentResult:
     last_due: datetime | None = None
 
 
-def facts(letter: Letter) -> dict[str, Any]:
-    same = ("id", "incident", "kind", "cause", "error", "node", "graph", "thread_id", "run_id")
+def facts(letter: Letter, store: Store | None = None) -> dict[str, Any]:
+    same = ("id", "incident", "kind", "node", "graph", "thread_id", "run_id")
+    secrets = letter.secrets(store) if store and not letter.redacted else []
     listed_at = rank(letter.created_at if letter.closed_at is None else letter.closed_at)
     return {
         **{name: getattr(letter, name) for name in same},
         "status": "open" if letter.closed_at is None else "closed",
-        "metadata": json.loads(letter.metadata),
+        "cause": redact(letter.cause, secrets),
+        "error": redact(letter.error, secrets),
+        "metadata": redact_data(json.loads(letter.metadata), secrets),
         "created_at": moment(letter.created_at),
         "closed_at": maybe(letter.closed_at),
         "how": letter.how or None,
@@ -131,6 +137,6 @@ def deliveries_in(rows: Iterable[Row]) -> list[DeliveryView]:
         (channel_of(row.key), unpack(row.value, Delivery)) for row in rows if row.key.startswith(DELIVERIES)
     ]
     return [
-        DeliveryView(channel, it.sent, maybe(it.sent_at), len(it.parcels), it.attempts, it.error)
+        DeliveryView(channel, it.sent, maybe(it.sent_at), len(it.parcels), it.attempts, redact(it.error))
         for channel, it in found
     ]

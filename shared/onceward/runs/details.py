@@ -9,12 +9,14 @@ from onceward.effects.model import read_effects
 from onceward.runs import timeline, views
 from onceward.runs.commands import SIGNED
 from onceward.runs.model import QUEUED, Failure, RunInput, RunRecord
+from onceward.runs.secrets import secrets_of_run
 from onceward.runs.thread import Thread
 from onceward.runs.views import EffectView, Prepare, Run, StoredValue
 from onceward.state.snapshot import header_of
 from onceward.storage.envelope import unpack
 from onceward.storage.layout import input_key
 from onceward.storage.ports import KeyRange
+from onceward.util.redaction import hiding
 
 
 class InterruptView(NamedTuple):
@@ -68,7 +70,13 @@ class RunDetail(Run):
 
     @property
     def failure(self) -> Failure | None:
-        return views.failure_of(self._record)
+        return views.failure_of(self._record, self._thread)
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        """The values to hide wherever the run is shown."""
+        with views.reading(self._graph()):
+            return secrets_of_run(self._thread.backend.store, self._thread.part, self.number)
 
     @property
     def has_failed(self) -> bool:
@@ -122,7 +130,8 @@ class RunDetail(Run):
     @cached_property
     def effects(self) -> list[EffectView]:
         records = read_effects(self._thread.backend.store, self._thread.part, self.number)
-        return [EffectView.of(record, self._graph) for record in records]
+        with hiding(lambda: self.secrets):
+            return [EffectView.of(record, self._graph) for record in records]
 
     def steps_until(self, frame: int | None = None) -> timeline.StepPage:
         return timeline.page(self._thread, self._record, frame, self._graph)
@@ -132,7 +141,8 @@ class RunDetail(Run):
 
     def notes(self, start: datetime | None = None, stop: datetime | None = None) -> list[dict[str, Any]]:
         """Failures, repairs and commands. A command's `signed` holds `by` and `why`; the others' is None."""
-        found = views.notes(self._thread, self._record, start, stop)
+        with hiding(lambda: self.secrets):
+            found = views.notes(self._thread, self._record, start, stop)
         signatures = {note["at"]: note for note in found if note["kind"] == SIGNED}
         return [note | {"signed": signatures.get(note["at"])} for note in found if note["kind"] != SIGNED]
 

@@ -7,10 +7,12 @@ from contextlib import suppress
 from typing import Any
 
 from onceward.runs.model import RunRecord
+from onceward.runs.secrets import REDACTED, redacted_failure, secrets_of_run
 from onceward.runs.thread import Change
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.layout import EVENTS, OUTBOX, rank
 from onceward.storage.ports import Backend, Delete, KeyRange, Put, Row, Unavailable, new_version
+from onceward.util.redaction import redact_data
 
 log = logging.getLogger("onceward")
 
@@ -41,16 +43,27 @@ def emit(change: Change, run: RunRecord, type: str, **fields: Any) -> None:
     change.events.append(row)
 
 
+def _redacted(backend: Backend, row: Row, event: dict[str, Any]) -> dict[str, Any]:
+    """Done as it leaves, because version 1 may have stored it."""
+    shown = {"metadata": redact_data(event["metadata"])}
+    if event["type"] == DEAD_LETTER:
+        failures = [event["failure"], *event["failure_history"]]
+        whole = any(REDACTED not in each for each in failures)
+        secrets = secrets_of_run(backend.store, row.part, event["run_number"]) if whole else []
+        shown["failure"], *shown["failure_history"] = (redacted_failure(each, secrets) for each in failures)
+    return event | shown
+
+
 def publish(backend: Backend, rows: Sequence[Row]) -> int:
     """Returns how many were confirmed. The rest stay stored, and the sweep tries them again."""
     confirmed = []
     for row in rows:
-        text = unpack(row.value, str)
-        event = json.loads(text)
+        event = json.loads(unpack(row.value, str))
         topic = backend.run_ends if event["type"] == RUN_ENDED else backend.dead_letters
         if topic is None:
             continue
         try:
+            text = json.dumps(_redacted(backend, row, event))
             topic.publish(text.encode(), {"onceward_event": event["type"], "status": event["status"]})
         except Unavailable as error:
             log.warning("a %s event was not published: %s", event["type"], error)

@@ -13,6 +13,7 @@ from onceward.effects.results import restore
 from onceward.errors import NotFound, OncewardError
 from onceward.runs.model import QUEUED, Failure, RunRecord, Status, number_in, parse_failure
 from onceward.runs.paging import token_of
+from onceward.runs.secrets import REDACTED, redacted_failure, secrets_of_run, secrets_stored_in
 from onceward.runs.thread import Thread
 from onceward.state.codec import decode, reading_for
 from onceward.state.frames import Log, Snapshot, frame_span
@@ -21,6 +22,7 @@ from onceward.stepping.contract import PendingInterrupt
 from onceward.storage.envelope import unpack
 from onceward.storage.layout import NOTES, rank, run_key
 from onceward.storage.ports import IndexEntry, KeyRange
+from onceward.util.redaction import HIDDEN, holds_secret, redact, redact_data
 
 if TYPE_CHECKING:
     from langgraph.types import Interrupt
@@ -160,7 +162,9 @@ class EffectView:
     def of(cls, record: EffectRecord, graph: LazyGraph = lambda: None) -> "EffectView":
         name, at = record.name.rpartition(".")[2], datetime.fromtimestamp(record.first_sent_at, UTC)
         facts = record.node, record.step, record.state, record.key, record.sends
-        return cls(record.id, name, *facts, at, record.reason, record.undoable, record, graph)
+        # The record keeps its reason whole, because a replay raises it again.
+        reason = record.reason and redact(record.reason, secrets_stored_in([("", record.arguments)]))
+        return cls(record.id, name, *facts, at, reason, record.undoable, record, graph)
 
     @property
     def in_doubt(self) -> bool:
@@ -184,16 +188,22 @@ class EffectView:
             return restore(self._record.result, self.name) if self._record.result else None
 
 
-def failure_of(run: RunRecord) -> Failure | None:
+def failure_of(run: RunRecord, thread: Thread | None = None) -> Failure | None:
+    """With its thread, the run's own secrets are hidden in what version 1 stored, too."""
     latest = run.failures[-1] if run.failures and (run.dead_letter_open or not run.finished) else None
     text = run.failure or latest
-    return parse_failure(text) if text else None
+    if not text:
+        return None
+    failure = parse_failure(text)
+    if thread is None or REDACTED in failure:
+        return redacted_failure(failure)
+    return redacted_failure(failure, secrets_of_run(thread.backend.store, thread.part, run.number))
 
 
 def facts(thread: Thread, run: RunRecord) -> dict[str, Any]:
     """The fields of a `RunSummary`."""
     head, queued = thread.head, run.status == QUEUED
-    failure = failure_of(run)
+    failure = failure_of(run, thread)
     return {
         "thread_id": thread.id,
         "run_id": run.id,
@@ -254,4 +264,11 @@ def notes(
     first = f"{rank(start.timestamp() - 0.001):017d}" if start else ""
     last = f"{rank(stop.timestamp() + 0.001):017d}" if stop else "~"
     rows = thread.backend.store.read([KeyRange(thread.part, prefix + first, prefix + last)])
-    return [json.loads(unpack(row.value, str)) for row in rows]
+    return [_redacted_note(json.loads(unpack(row.value, str))) for row in rows]
+
+
+def _redacted_note(note: dict[str, Any]) -> dict[str, Any]:
+    """The note of a repair names its field apart from the values."""
+    field = str(note.get("field"))
+    hidden = {side: HIDDEN for side in ("before", "after") if holds_secret(field, note.get(side))}
+    return dict(redact_data(note | hidden))

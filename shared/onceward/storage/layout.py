@@ -98,6 +98,7 @@ def search_lane(order: str, term: str) -> str:
 # Parts that outlive a deleted thread.
 
 REQUEST, TOMBSTONE = "request", "tombstone"  # the one key of each part
+UNPURGED = "unpurged"  # beside a tombstone, while the thread's bytes may still be in local files
 BUSINESS_KEYS = "k/"
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib.resources import files
-from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import IO, TYPE_CHECKING, Any, NamedTuple, Protocol, runtime_checkable
 
 if TYPE_CHECKING:
     from onceward.settings import Settings
@@ -35,6 +35,14 @@ class Table(Protocol):
     def drop(self, thread_ids: Sequence[str], copy_ids: Sequence[str], since: int, until: int) -> None: ...
 
     def erase(self, thread_id: str, copy_prefix: str) -> None: ...
+
+
+@runtime_checkable
+class LocalFiles(Protocol):
+    """A store or a table whose files are on this machine, where deleted rows leave bytes behind."""
+
+    def purge(self) -> None:
+        """Return once no byte of a deleted row is left in the files, or raise `Unavailable`."""
 
 
 class Documents(Protocol):

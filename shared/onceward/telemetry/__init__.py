@@ -6,6 +6,8 @@ Every step passes through here, so until something asks for a recording nothing 
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING
 
+from onceward.util.redaction.logs import filter_logs
+
 if TYPE_CHECKING:
     from opentelemetry.metrics import MeterProvider
     from opentelemetry.trace import TracerProvider
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 _NO_SPAN = nullcontext()
 _recorder: "Recorder | None" = None
+
+filter_logs()  # whatever runs a step or reads a run imports this module
 
 
 def count(name: str, amount: int = 1, /, **labels: str) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 from opentelemetry import trace
 
+from onceward.util.redaction import redact
+
 _GOOGLE = "logging.googleapis.com/"
 _SEVERITIES = ("DEFAULT", "DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL")
 _LONGEST = 16_000  # even at 12 bytes for each escaped character, under an entry's 256 KiB
@@ -18,7 +20,7 @@ class CloudFormatter(logging.Formatter):
         self._traces = f"projects/{project}/traces/" if project else ""
 
     def format(self, record: logging.LogRecord) -> str:
-        message = super().format(record)
+        message = redact(super().format(record))  # the graph's own logs and its libraries' pass here too
         if len(message) > _LONGEST:  # a traceback's end says the most
             message = f"{message[: _LONGEST // 2]} [...] {message[-_LONGEST // 2 :]}"
         entry: dict[str, Any] = {

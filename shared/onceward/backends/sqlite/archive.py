@@ -8,6 +8,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+from onceward.backends.sqlite.purge import purge
 from onceward.storage.ports import Unavailable
 
 _BUSY_SECONDS = 120
@@ -53,6 +54,9 @@ class FileTable:
             with self._open() as db:
                 where = "thread_id=? AND instr(copy_id, ?)=1"
                 db.execute(f"DELETE FROM {self._name} WHERE {where}", (thread_id, copy_prefix))
+
+    def purge(self) -> None:
+        purge(self._path)
 
     def _cells(self, line: bytes) -> list[Any]:
         row = json.loads(line)

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
+from onceward.backends.sqlite.purge import purge
 from onceward.errors import Refused
 from onceward.storage.ports import (
     Conflict,
@@ -93,6 +94,9 @@ class SqliteStore:
     def migrate(self) -> None:
         with self._transaction("BEGIN"):
             pass  # opening the file upgrades it
+
+    def purge(self) -> None:
+        purge(self.path)
 
     @contextmanager
     def _transaction(self, begin: str, synchronous: str | None = None) -> Iterator[sqlite3.Connection]:
