@@ -18,7 +18,7 @@ from onceward.runs.thread import Thread
 from onceward.state.codec import decode, reading_for
 from onceward.state.frames import Log, Snapshot, frame_span
 from onceward.state.snapshot import SHOWN, UNTRACKED, VALUE, output_of
-from onceward.stepping.contract import PendingInterrupt
+from onceward.stepping.contract import Breakpoint, PendingInterrupt
 from onceward.storage.envelope import unpack
 from onceward.storage.layout import NOTES, rank, run_key
 from onceward.storage.ports import IndexEntry, KeyRange
@@ -101,6 +101,8 @@ class RunSummary:
     error: str | None
     """Why it is dead, or why its step is being tried again."""
     next: tuple[str, ...]
+    breakpoints: tuple[Breakpoint, ...]
+    """Those that it stands at. `resume(breakpoint=id)` passes one."""
     steps: int
     metadata: dict[str, Any]
     group: str | None
@@ -212,6 +214,7 @@ def facts(thread: Thread, run: RunRecord) -> dict[str, Any]:
         "status": ("running" if head.run.status == "running" else "waiting") if queued else run.status,
         "error": failure and failure["message"],
         "next": tuple(run.cursor.next),
+        "breakpoints": tuple(run.open_breakpoints),
         "steps": run.steps,
         "metadata": json.loads(run.metadata),
         "group": run.group,
