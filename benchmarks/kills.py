@@ -118,7 +118,9 @@ def emulated(folder, nested):
     from tests.support.stack import deployed
 
     graphs = {name: f"{WORKLOADS[nested].__file__}:{name}" for name in WORKLOADS[nested].GRAPHS}
-    with deployed(graphs, folder, ONCEWARD_LEASE_SECONDS="3", ONCEWARD_RETRY_SECONDS="0.2") as deployment:
+    env = {"ONCEWARD_LEASE_SECONDS": "3", "ONCEWARD_RETRY_SECONDS": "0.2"}
+    env["PYTHONPATH"] = str(Path(__file__).parents[1])  # the nested agents import `benchmarks.shop`
+    with deployed(graphs, folder, **env) as deployment:
         yield Emulated(deployment)
 
 
