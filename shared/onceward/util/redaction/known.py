@@ -18,7 +18,7 @@ from onceward.util.redaction.patterns import spans
 
 # These bounds keep the time linear in the text, whatever the data holds.
 _MOST_SECRETS, _MOST_VISITED, _LONGEST = 500, 20_000, 8192
-_SHORTEST = 4
+_SHORTEST = 3
 _DISTINCT = 8  # a shorter secret is hidden only where it stands alone
 _SHORTEST_IN_ENVIRONMENT = 12
 _EXCERPT = r"[^\s…]{0,200}?(?=…|\.\.\.)"
@@ -47,8 +47,13 @@ def learn(value: Any) -> None:
         sources.append(lambda: found)
 
 
-def secrets_in(value: Any, *, shortest: int = _SHORTEST) -> list[str]:
-    """The values under secret names, in a `SecretStr`, and in URLs. The shallowest come first."""
+def secrets_in(
+    value: Any, *, shortest: int = 4, also: Callable[[str], object] = lambda name: False
+) -> list[str]:
+    """The values under secret names, in a `SecretStr`, and in URLs. The shallowest come first.
+
+    `also` says which other names count as secret.
+    """
     found: dict[str, None] = {}
     waiting: deque[tuple[str, Any, bool]] = deque([("", value, False)])
     room = _MOST_VISITED
@@ -58,7 +63,8 @@ def secrets_in(value: Any, *, shortest: int = _SHORTEST) -> list[str]:
             if hasattr(type(item), "get_secret_value"):
                 name, item, inside = "", item.get_secret_value(), True
             item = item.decode() if isinstance(item, bytes) and len(item) <= _LONGEST else item
-            secret = holds_secret(name, item) or (inside and not _DESCRIPTIVE.search(name))
+            secret = holds_secret(name, item) or bool(also(name))
+            secret = secret or (inside and not _DESCRIPTIVE.search(name))
             if isinstance(item, str) or type(item) is int:
                 found |= dict.fromkeys(it for it in _parts(str(item), secret) if len(it) >= shortest)
                 continue
