@@ -11,6 +11,7 @@ from onceward.runs import views
 from onceward.runs.details import RunDetail
 from onceward.runs.model import QUEUED, STATUSES, STORED_STATUSES, Head, Request, RunRecord
 from onceward.runs.paging import entry_at
+from onceward.runs.secrets import secrets_of_run
 from onceward.runs.thread import Archived, Thread, checked_id
 from onceward.runs.views import EffectView, Prepare, Run, RunSummary
 from onceward.storage.envelope import unpack
@@ -27,6 +28,7 @@ from onceward.storage.layout import (
     thread_of,
 )
 from onceward.storage.ports import Backend, IndexEntry, KeyRange
+from onceward.util.redaction import hiding
 
 RunOutcome = Literal["done", "healed", "retried", "dead", "other"]
 
@@ -73,7 +75,8 @@ class Queries:
         thread = self.thread(thread_id)
         run = views.find(thread, run_id)
         records = read_effects(self._store, thread.part, run.number)
-        return [EffectView.of(record, lambda: self._prepare(run.graph, thread)) for record in records]
+        with hiding(lambda: secrets_of_run(self._store, thread.part, run.number)):
+            return [EffectView.of(record, lambda: self._prepare(run.graph, thread)) for record in records]
 
     def runs(
         self, status: str | None = None, graph: str | None = None, limit: int = 50, after: str | None = None
