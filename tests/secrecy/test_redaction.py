@@ -22,6 +22,8 @@ LEAKS = [
     "https://login.example/?next=%2Fpay%3Fkey%3D@@%26a%3D1",
     "postgresql://ann:@@@db.example/shop",
     "redis://:p@@@@cache.example",
+    "postgresql://ann:a/b?@@@db.example",
+    'Authorization: Digest username="ann", response="@@"',
     "https://hooks.slack.com/services/T01/B02/@@",
     "https://discord.com/api/webhooks/123/@@",
     "https://api.telegram.org/bot123:@@/sendMessage",
@@ -57,6 +59,8 @@ ORDINARY = [
     "{'idempotency_key': '3f2a9c1e77b04d1c', 'key': 'reports/2026.csv', 'sort_key': 'A1'}",
     "https://api.example/items?page_token=CiAKGjBpNDd2Nmp2&pageToken=abc123def456&limit=5",
     "https://api.example/rates?code=USD&email=ann@example.com",
+    "http://localhost:8080/users/ann@example.com",
+    "tool get_token: ValueError: no answer",
     "NextToken=AAAA1111BBBB2222",
     "invalid token: expired",
     "Unexpected token: '}'",
@@ -127,6 +131,7 @@ def test_data_keeps_its_shape_and_its_ordinary_values():
         "next_page_token": "CiAKGjBpNDd2Nmp2",
         "idempotency_key": "3f2a9c1e77b04d1c",
         "has_password": True,
+        "breakers": {"get_access_token": "open"},
         "api_key": None,
         "authorization": {"id": "auth_1", "cents": 5},
     }
@@ -136,6 +141,10 @@ def test_data_keeps_its_shape_and_its_ordinary_values():
     assert redact_data(data) == hidden
     assert json.loads(redact_json(json.dumps(data))) == hidden
     assert redact_json('{"a":1,"password":"cut sho') == '{"a":1,"password":"' + HIDDEN
+
+
+def test_a_password_that_is_also_a_field_s_name_leaves_the_field():
+    assert redact_data({"error": "an error"}, ["error"]) == {"error": f"an {HIDDEN}"}
 
 
 def test_the_environment_s_secrets_are_hidden_but_not_its_paths(monkeypatch, tmp_path):

@@ -274,4 +274,4 @@ def _redacted_note(note: dict[str, Any]) -> dict[str, Any]:
     """The note of a repair names its field apart from the values."""
     field = str(note.get("field"))
     hidden = {side: HIDDEN for side in ("before", "after") if holds_secret(field, note.get(side))}
-    return dict(redact_data(note | hidden))
+    return {**redact_data(note | hidden), "kind": note["kind"]}

@@ -5,6 +5,7 @@ them by their value. Redacted text is for showing: a replay or an undo never rea
 """
 
 import json
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -25,6 +26,7 @@ __all__ = [
 ]
 
 _DEEPEST = 200
+_FIELD = re.compile("[a-z_]*")  # code looks these up, so they stay even if a password is the same word
 
 
 def redact(text: str, secrets: Iterable[str] = ()) -> str:
@@ -52,7 +54,7 @@ def redact_data(data: Any, secrets: Iterable[str] = (), *, name: str = "") -> An
             return value
         shown = {}
         for number, (inner, item) in enumerate(value.items()):
-            label = text(inner) if isinstance(inner, str) else inner
+            label = text(inner) if isinstance(inner, str) and not _FIELD.fullmatch(inner) else inner
             label = f"{label} {number}" if label in shown else label  # two secrets were keys
             is_parameter = key == "params" and inner == "key"  # it is on its way into a URL
             shown[label] = walk("api_key" if is_parameter else str(inner), item, depth + 1)

@@ -19,6 +19,8 @@ _ENDINGS = re.compile(
     r"|(?:api|secret|private|access|signing|encryption|licen[cs]e|subscription|master|auth|app|account"
     r"|consumer|admin|functions|hmac|ssh|servicerole|openai|anthropic|stripe|sendgrid|mailgun)keys?)\Z"
 )
+# A name that starts with one of these is more likely that of a tool or a node.
+_VERBS = {"get", "fetch", "load", "read", "check", "rotate", "reset", "has", "needs"}
 _AMBIGUOUS = {"auth", "authorization", "pass"}
 # Tokens that mark a position in a list, name a request, or are a model's pieces of text.
 _PLAIN_TOKEN = re.compile(
@@ -39,7 +41,7 @@ def _kind(name: str) -> Literal["secret", "ambiguous", "plain"]:
     if not words or _PLAIN_TOKEN.search(joined):
         return "plain"
     if words[-1] in _WORDS or _ENDINGS.search(joined):
-        return "secret"
+        return "ambiguous" if words[0] in _VERBS and "password" not in words else "secret"
     return "ambiguous" if words[-1] in _AMBIGUOUS or joined.endswith("token") else "plain"
 
 

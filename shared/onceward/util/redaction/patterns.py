@@ -31,6 +31,8 @@ _SHAPES = [
     for pattern in (
         r"-----BEGIN [A-Z ]{0,20}PRIVATE KEY[A-Z ]{0,6}-----((?:[^-]|-(?!----))++)",
         r"://([^/\s?\"<>]{1,1000})@",
+        r"://([\w.%+-]{0,100}+:(?!\d{1,5}(?![\w@]))[^\s@\"<>]{1,200}+)@",  # a password that was not escaped
+        r"\b(?:Digest|OAuth|AWS4-HMAC-SHA256) (\w{1,30}=[^\r\n']++)",
         rf"(?:{'|'.join(_WEBHOOKS)})([\w/@:%-]++)",
         rf"(?:(?<![\w-])|(?<=\\[nt])|(?<=%3D)|(?<=%20))({'|'.join(_TOKENS)})",
         r"\b[Bb]earer(?: |%20)(?![A-Za-z][a-z]{0,19}\.?(?![\w.~+/=-]))([\w.~+/=-]{6,}+)",
@@ -54,7 +56,7 @@ _PARAMETER = re.compile(r"""[^\s"'`\\&#<>()]*+""")
 _COOKIES = re.compile(r"""[^\s=;"']{1,100}+=[^\r\n"'\\]*+""")
 # These are secrets in a URL only. The number is the shortest value that counts.
 _URL_NAMES = {"key": 1, "sig": 1, "signature": 1, "token": 1, "auth": 1, "pass": 1, "appid": 16, "code": 16}
-_WORD = re.compile(r"[A-Za-z][a-z]{0,19}[.:!?]?|\$[A-Za-z_]*|\*+")
+_WORD = re.compile(r"[A-Za-z][a-z]{0,19}[.:!?]?|[A-Z]\w*(?:Error|Exception):?|HTTP|\$[A-Za-z_]*|\*+")
 _CODE = re.compile(r"[A-Za-z_.]+")
 
 
