@@ -375,7 +375,7 @@ def test_a_calendar_holds_for_all_that_is_inside():
 def test_a_list_schema():
     stop = {"city": "Oslo", "arrives_on": "2026-06-25"}
     assert len(check(list[Stop], {"items": [stop, stop]}).value) == 2
-    assert kinds(check(list[Stop], {"items": [stop], "next_page": 2})) == ["shape"]
+    assert kinds(check(list[Stop], {"items": [stop], "next_page": 2})) == ["doubtful_data"]
     assert kinds(check(list[Stop], {"errors": []})) == ["shape"]
 
 

@@ -1,15 +1,20 @@
 """Walks a reply beside its schema: repairs what has one reading, and notes what Pydantic would miss."""
 
 import math
+import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
+from onceward.heal import moments, unwrapping
+from onceward.heal.quantities import Quantity, fit, is_valid
 from onceward.heal.results import Problem, Repair, shorten
-from onceward.heal.rules import envelopes, units, words
-from onceward.heal.rules.words import fold
+from onceward.heal.rules import currencies, paging, placeholders, reports, rivals, units, words
+from onceward.heal.rules.facts import Fact, Harmless, survey
+from onceward.heal.rules.words import fold, terms
+from onceward.heal.scope import Scope
 from onceward.heal.shapes import NUMBERS, Field, Shape
 from onceward.util.reading import Unreadable, dates, narrow, numbers
 
@@ -25,26 +30,13 @@ def dotted(path: Path) -> str:
     return shorten(".".join(map(str, path)))
 
 
-class _Context(NamedTuple):
-    """What a record or an envelope says of all that is inside it."""
-
-    labels: dict[str, Any]
-    stems: set[str]
-    """Its own quantities."""
-
-
-def _context(record: dict[str, Any]) -> list[_Context]:
-    labels = {key: entry for key, entry in record.items() if key == "calendar" or units.may_label(key)}
-    return [_Context(labels, {units.in_name(key)[0] for key in record})] if labels else []
-
-
 class ReplyReader:
-    def __init__(self, asked: Mapping[Path, Any], unions: int = 0) -> None:
-        self.asked = asked
+    def __init__(self, asked: Mapping[Path, Any], harmless: Harmless, unions: int = 0) -> None:
+        self.asked, self.harmless = asked, harmless
         self.matched = {path[:-1] for path in asked}
         self.unions = unions
-        self.outer: list[_Context] = []
-        """The records around the value being read that may give its unit or calendar."""
+        self.scopes: list[Scope] = []
+        """The envelopes and records around the value being read, outermost first."""
         self.repairs: list[Repair] = []
         self.problems: list[Problem] = []
 
@@ -52,7 +44,7 @@ class ReplyReader:
         """The value as the schema should see it. It means nothing once there are `problems`."""
         if len(self.problems) >= MAX_PROBLEMS or (value is None and shape.nullable):
             return value
-        depth = len(self.outer)
+        depth = len(self.scopes)
         try:
             if shape.kind == "record":
                 return self._record(shape, value, path)
@@ -69,7 +61,7 @@ class ReplyReader:
             self._refuse(error, path, value)
             return value
         finally:
-            del self.outer[depth:]
+            del self.scopes[depth:]
 
     def _refuse(self, error: Unreadable, path: Path, value: Any) -> None:
         self.problems.append(Problem(error.kind, dotted(path), str(error), shorten(value)))
@@ -81,10 +73,9 @@ class ReplyReader:
 
     def _leaf(self, shape: Shape, value: Any, path: Path) -> Any:
         match shape.kind:
-            case "date":
-                return self._repaired("date_format", path, value, dates.read_date(value, self._calendar()))
-            case "datetime":
-                return self._repaired("date_format", path, value, dates.read_moment(value, self._calendar()))
+            case "date" | "datetime":
+                text = moments.read(shape, value, _names(path), self.scopes, self.harmless)
+                return self._repaired("date_format", path, value, text)
             case "choice":
                 choice = words.read_choice(float(value) if type(value) is Decimal else value, shape.choices)
                 return (
@@ -94,17 +85,26 @@ class ReplyReader:
                 return self._repaired("type_mismatch", path, value, words.read_truth(value))
             case "str":
                 return self._text(shape, value, path)
-        if shape.unit and not _is_number(shape, value):
-            amount = units.read_quantity(value, shape.unit, [units.Named(shape.unit)])
-            return self._repaired("unit_mismatch", path, value, _fit(shape, amount))
-        if _is_number(shape, value):
-            return _fit(shape, numbers.read_number(Decimal(value) if isinstance(value, str) else value))
-        return self._repaired("number_format", path, value, _fit(shape, numbers.read_number(value)))
+        name = _names(path)[-1] if _names(path) else ""
+        return self._number(shape, shape.unit, {name: value}, name, path)
 
-    def _calendar(self) -> str | None:
-        return next(
-            filter(None, (dates.other_calendar(outer.labels.get("calendar")) for outer in self.outer)), None
-        )
+    def _number(
+        self, shape: Shape, unit: str | None, given: dict[str, Any], own: str | None, path: Path
+    ) -> Any:
+        """`given` holds the keys that may hold the number, and `own` is the one that the schema names."""
+        value = given.get(own) if own is not None else None
+        valid = is_valid(shape, value)
+        amount: Decimal | None = None
+        if not valid or shape.whole or any(scope.statements for scope in self.scopes):
+            amount, labels = Quantity(shape, unit, _names(path), self.scopes, self.harmless).read(given, own)
+        if amount is not None:
+            before = given | {label.fact.key: label.fact.value for label in labels}
+            return self._repaired(
+                "unit_mismatch", path, value if [*before] == [own] else before, fit(shape, amount)
+            )
+        if valid:
+            return fit(shape, numbers.read_number(Decimal(value) if isinstance(value, str) else value))
+        return self._repaired("number_format", path, value, fit(shape, numbers.read_number(value)))
 
     def _text(self, shape: Shape, value: Any, path: Path) -> Any:
         asked = self.asked.get(path)
@@ -122,25 +122,35 @@ class ReplyReader:
             if not isinstance(value, dict):
                 raise Unreadable("shape", "expected an object")
             if not path:
-                envelopes.check_success(value, (), outermost=False)
+                near = [fact for fact in survey(value) if fact.holder.near]
+                reports.check(near, frozenset(), self.harmless, wrapper=False, told=False)
             return {key: self.read(item, entry, (*path, key)) for key, entry in value.items()}
-        while shape.kind == "list" and isinstance(value, dict):
-            if item.kind == "record" and _is_record(item, value):
-                self._repaired("shape", path, "one object", "a list")
+        if shape.kind == "list" and not isinstance(value, list):
+            if _is_one_item(item, value):
+                self._repaired("shape", path, "one value", "a list")
                 value = [value]
-                break
-            envelopes.check_success(value, (), outermost=True)
-            keys = [key for key, entry in value.items() if not envelopes.is_own_status(key, entry)]
-            if len(keys) != 1 or envelopes.is_aside(keys[0]):  # other keys may say that there are more pages
-                break
-            self._repaired("shape", path, f"inside {keys[0]}", "unwrapped")
-            value = value[keys[0]]
+            elif isinstance(value, dict):
+                value = self._open(unwrapping.find_list(item, value), item, value, path)
         if not isinstance(value, list) or (shape.kind == "tuple" and len(value) != len(shape.parts)):
             raise Unreadable("shape", "expected a list")
         return [
             self.read(shape.parts[n] if shape.kind == "tuple" else item, entry, (*path, n))
             for n, entry in enumerate(value)
         ]
+
+    def _open(self, found: unwrapping.Found, shape: Shape, wrapper: Any, path: Path) -> Any:
+        """What was found inside envelopes, once nothing on them speaks against it."""
+        near = {id(envelope) for _, envelope in found.trail}
+        facts = survey(wrapper, skip=found.records, near=near)
+        reports.check(facts, shape.words, self.harmless, wrapper=True, told=False)
+        if found.listed is not None:
+            name = frozenset(word for key, _ in found.trail for word in terms(key))
+            for fact in paging.signs_of_more(facts, name, found.listed, wrapper=True):
+                self.harmless.refuse("doubtful_data", fact, "says that there is more than the reply holds")
+        self.scopes.append(Scope(facts, self.harmless))
+        where = ".".join(key for key, _ in found.trail) or "a list"
+        self._repaired("shape", path, f"inside {shorten(where)}", "unwrapped")
+        return found.value
 
     def _union(self, shape: Shape, value: Any, path: Path) -> Any:
         if self.unions >= _DEEPEST_UNION:
@@ -149,8 +159,8 @@ class ReplyReader:
         doubts: list[Problem] = []
         clean = []
         for member in shape.parts:
-            trial = ReplyReader(self.asked, self.unions + 1)
-            trial.outer = self.outer
+            trial = ReplyReader(self.asked, self.harmless, self.unions + 1)
+            trial.scopes = self.scopes
             reading = trial.read(member, value, path)
             if trial.problems:
                 doubts += trial.problems
@@ -172,136 +182,144 @@ class ReplyReader:
         return reading
 
     def _record(self, shape: Shape, value: Any, path: Path) -> Any:
-        if path and not self.outer and path not in self.matched and _is_plainly_right(shape, value):
+        plain = path and path not in self.matched and _is_plainly_right(shape, value)
+        if plain and not any(scope.statements for scope in self.scopes):
             return value
-        if shape.reshapes and not (isinstance(value, dict) and _is_record(shape, value)):
+        if shape.reshapes and not unwrapping.is_record(shape, value):
             if isinstance(value, dict):
-                envelopes.check_success(value, shape.folded, outermost=not path)
+                facts = survey(value, declared=shape.keys)
+                reports.check(facts, shape.words, self.harmless, wrapper=False, told=False)
             return _untouched(shape, value)
-        record = self._unwrap(shape, value, path)
+        depth = len(self.scopes)
+        original, record = self._unwrap(shape, value, path)
         strangers = {key: entry for key, entry in record.items() if key not in shape.keys}
-        envelopes.check_success(strangers, shape.folded, outermost=not path)
+        spellings: dict[str, list[str]] = {}
+        for key in strangers:
+            spellings.setdefault(fold(key), []).append(key)
+        keys = {
+            field.name: [key for key in field.keys if key in record][:1]
+            + [key for own in field.keys for key in spellings.get(fold(own), ())]
+            for field in shape.fields
+        }
+        used = {key for found in keys.values() for key in found}
+        facts = survey(original, declared=shape.keys | used) if strangers else []
+        if facts:
+            told = any(reports.tells_of_failure(key, record[key]) for key in used)
+            # `voided: true` is no news beside a declared `status: "voided"`.
+            ours = shape.words.union(*(reports.state_in(key, record[key]) for key in used))
+            reports.check(facts, ours, self.harmless, wrapper=False, told=told)
+            for fact in unwrapping.inner_records(shape, facts):
+                self.harmless.refuse("shape", fact, "may be the record, and all around it an envelope")
+        labels = [key for key in used if any(fold(key) == fold(label) for label in shape.labels)]
+        self.scopes.append(Scope(facts, self.harmless, original, sorted(labels)))
+        # What the parent or an envelope says may be this record's own, unless this is one of a list.
+        alone = not path or isinstance(path[-1], str)
+        around = [
+            fact for scope in self.scopes[max(depth - 1, 0) if alone else depth : -1] for fact in scope.facts
+        ]
         read: dict[str, Any] = {}
-        used: set[str] = set()
-        absent = []
-        depth, context = len(self.outer), _context(record)
         for field in shape.fields:
-            here = (*path, field.name)
+            here, found = (*path, field.name), keys[field.name]
             read.update((root, _untouched(shape, record[root])) for root in field.roots if root in record)
-            keys = [key for key in field.keys if key in record][:1] + _respelled(field, strangers)
             try:
-                if len(keys) > 1 and len({repr(record[key]) for key in keys}) > 1:
-                    raise Unreadable("duplicate_key", "two spellings of the key hold different values")
-                if field.unit and not field.shape.reshapes and field.keys:
-                    amount, sources = self._quantity(shape, field, record, keys[:1], here)
-                    if sources:
-                        read[field.keys[0]] = amount
-                        used.update(keys, sources)
-                        continue
+                used.update(self._field(field, record, found, strangers, read, here))
+                if (facts or around) and not shape.reshapes:
+                    self._check_rivals(shape, field, record, found, read, around)
             except Unreadable as error:
-                self._refuse(error, here, record[keys[0]] if keys else strangers)
-                continue
-            if keys:
-                key = (
-                    keys[0] if keys[0] in field.keys else self._repaired("key", here, keys[0], field.keys[0])
-                )
-                self.outer += context
-                read[key] = self.read(field.shape, record[keys[0]], here)
-                del self.outer[depth:]
-                used.update(keys)
-            elif not field.required and not any(root in record for root in field.roots):
-                absent.append(field)
+                self._refuse(error, here, record[found[0]] if found else strangers)
         left = {key: entry for key, entry in strangers.items() if key not in used}
-        for field in () if shape.reshapes else absent:
-            for key in _renamings(field, left)[:1]:
-                doubt = Unreadable("renamed_field", "it is absent, and an undeclared key may hold it")
-                self._refuse(doubt, (*path, field.name), {key: left[key]})
         return {**_untouched(shape, left), **read} if shape.keeps_extras else read
 
-    def _quantity(
-        self, shape: Shape, field: Field, record: dict[str, Any], keys: list[str], path: Path
-    ) -> tuple[Any, list[str]]:
-        """A field with a unit, and the keys that it was read from. None are named if it is absent."""
-        unit = str(field.unit)
-        labels = dict(units.labels(record, field.stem, unit))
-        for outer in reversed(self.outer):
-            if not labels and not (field.stem in outer.stems and units.in_name(field.name)[1]):
-                labels = dict(units.labels(outer.labels, field.stem, unit))
-        if field.stem.endswith(unit.lower()):  # the schema's own `currency` does not speak of `fee_usd`
-            labels = {k: v for k, v in labels.items() if not (k in shape.keys and units.is_currency(k))}
-        foreign = [key for key, label in labels.items() if not units.same(label, unit)]
-        if keys and (record[keys[0]] is None or (not foreign and _is_number(field.shape, record[keys[0]]))):
-            if keys[0] not in field.keys:
-                self._repaired("key", path, keys[0], field.keys[0])
-            return self.read(field.shape, record[keys[0]], path), keys
-        others = [
-            key
-            for key, entry in record.items()
-            if key not in shape.keys and entry is not None and units.in_name(key)[0] == field.stem
-        ]
-        if not (sources := list(dict.fromkeys(keys + others))):
-            return None, []
-        if any(key in shape.keys for key in foreign):
-            raise Unreadable("unit_mismatch", f"the reply's unit is not {unit}")
-        bare = [key for key in sources if not units.in_name(key)[1]]
-        found = []
-        for key in sources:
-            named = units.in_name(key)[1]
-            # Beside `weight_kg` and `weight`, `weight_unit` speaks of the latter.
-            stated = [] if named and bare else list(labels.values())
-            if named or (key in keys and not stated):
-                stated.append(units.Named(named or unit))
-            found += units.readings(record[key], unit, stated)
-        amount = _fit(field.shape, units.agree(found))
-        given = {key: record[key] for key in sources} | labels
-        before = record[keys[0]] if list(given) == keys else given
-        return self._repaired("unit_mismatch", path, before, amount), [*sources, *labels]
+    def _field(
+        self,
+        field: Field,
+        record: dict[str, Any],
+        keys: list[str],
+        strangers: dict[str, Any],
+        read: dict[str, Any],
+        path: Path,
+    ) -> list[str]:
+        """Puts the field's value into `read`, if it has one. Returns the other keys that it was read from."""
+        if len(keys) > 1 and len({repr(record[key]) for key in keys}) > 1:
+            raise Unreadable("duplicate_key", "two spellings of the key hold different values")
+        own = keys[0] if keys else None
+        given = {} if own is None else {own: record[own]}
+        is_quantity = field.unit and field.keys and not field.shape.reshapes and None not in given.values()
+        if is_quantity:
+            given |= {
+                k: v for k, v in strangers.items() if v is not None and units.in_name(k)[0] == field.stem
+            }
+        if not given:
+            return []
+        name = own if own in field.keys else field.keys[0]
+        if own is not None:
+            self._repaired("key", path, own, name)
+        if is_quantity:
+            read[name] = self._number(field.shape, field.unit, given, own, path)
+        else:
+            read[name] = self.read(field.shape, given[keys[0]], path)
+        if own is not None and _is_placeholder(field, read[name]):
+            holder = self.scopes[-1].record or record
+            if not self.harmless.covers(holder, own):
+                raise self.harmless.doubt("placeholder", holder, own, "holds a placeholder for no value")
+        return [*given]
 
-    def _unwrap(self, shape: Shape, value: Any, path: Path) -> dict[str, Any]:
-        if isinstance(value, dict) and (not value or _is_record(shape, value)):
-            return value
-        found = list(envelopes.search(value, lambda record: _is_record(shape, record)))
-        found = [(record, trail) for record, trail in found if not trail or trail[0][0] not in shape.keys]
-        if isinstance(value, dict) and not found:
+    def _check_rivals(
+        self,
+        shape: Shape,
+        field: Field,
+        record: dict[str, Any],
+        keys: list[str],
+        read: dict[str, Any],
+        around: list[Fact],
+    ) -> None:
+        """Raises if an undeclared key may hold the field's real value, or says that its list goes on."""
+        scope, refuse = self.scopes[-1], self.harmless.refuse
+        if not keys:
+            if not field.required and read.keys().isdisjoint((*field.keys, *field.roots)):
+                for facts, loosely in (scope.facts, True), (around, False):
+                    for fact in rivals.may_hold(field, facts, loosely=loosely):
+                        refuse("renamed_field", fact, "may hold this field, which is absent")
+            return
+        value = record[keys[0]]
+        if value is None:
+            for fact in rivals.moved(field, scope.facts):
+                refuse("renamed_field", fact, "may hold this field, which is null")
+        if field.shape.kind == "list" and isinstance(value, list) and not shape.is_page:
+            name, wraps = frozenset(terms(keys[0])), len(shape.fields) == 1
+            if field.shape.parts[0].kind == "record" or wraps:
+                for fact in paging.signs_of_more([*scope.facts, *around], name, len(value), wrapper=wraps):
+                    refuse("doubtful_data", fact, "says that there is more than the reply holds")
+        elif not isinstance(value, dict | list):
+            wrappers = [each for each in self.scopes[-2:-1] if each.record is None and around]
+            for fact in (fact for each in (scope, *wrappers) for fact in each.corrections):
+                if rivals.overrides(field, value, fact):
+                    refuse("doubtful_data", fact, "may correct this field")
+
+    def _unwrap(self, shape: Shape, value: Any, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The record as it is in the reply, and with the fields that its envelopes hold for it."""
+        if isinstance(value, dict) and (not value or unwrapping.is_record(shape, value)):
+            return value, value
+        found = unwrapping.find_record(shape, value, lambda record: self._is_another(shape, record, path))
+        if found is None:
             # With no required field, anything at all would pass as a record of defaults.
             needs_none = shape.fields and not any(field.required for field in shape.fields)
-            if path or shape.keeps_extras or not needs_none or not shape.keys.isdisjoint(value):
-                return value
-            envelopes.check_success(value, shape.folded, outermost=True)
-        if len(found) > 1:
-            found = [(record, trail) for record, trail in found if not self._is_another(shape, record, path)]
-        if len(found) != 1:
-            raise Unreadable(
-                "shape", "several records could be meant" if found else "the record is not there"
-            )
-        record, trail = found[0]
-        inner = {fold(key): entry for key, entry in record.items()}
-        context = {}
-        for inward, envelope in trail:
-            envelopes.check_success(envelope, (), outermost=True)
-            if envelopes.is_aside(inward) or _contradicts(shape, envelope, inward, inner):
-                raise Unreadable("shape", "the record that is there may not be the answer")
-            self.outer += _context(envelope)
-            for key, entry in envelope.items():
-                ours = key != inward and fold(key) in shape.folded and fold(key) not in inner
-                if ours and not envelopes.is_own_status(key, entry):
-                    matched = any(_names(f, key) and (*path, f.name) in self.asked for f in shape.fields)
-                    if not (matched or units.may_label(key)):  # an envelope has an id and a date of its own
-                        raise Unreadable(
-                            "shape", "a field stands outside the record, and may not belong to it"
-                        )
-                    context[key] = entry
-        where = ".".join(key for key, _ in trail) or "a list"
-        self._repaired("shape", path, f"inside {shorten(where)}", "unwrapped")
-        return {**context, **record}
+            if isinstance(value, dict):
+                if path or shape.keeps_extras or not needs_none or not shape.keys.isdisjoint(value):
+                    return value, value
+                reports.check(survey(value), shape.words, self.harmless, wrapper=True, told=False)
+            raise Unreadable("shape", "the record is not there")
+        record = self._open(found, shape, value, path)
+        matched = [field for field in shape.fields if (*path, field.name) in self.asked]
+        return record, unwrapping.outside(shape, found, matched, self.harmless) | record
 
     def _is_another(self, shape: Shape, record: dict[str, Any], path: Path) -> bool:
         """Whether this record of a batch plainly answers another question."""
         for field in shape.fields:
             if (here := (*path, field.name)) in self.asked:
                 for key in record:
-                    trial = ReplyReader(self.asked)
-                    if _names(field, key) and record[key] is not None:
+                    trial = ReplyReader(self.asked, self.harmless)
+                    if field.is_named(key) and record[key] is not None:
                         reading = trial.read(field.shape, record[key], here)
                         if not trial.problems and str(reading) != str(self.asked[here]):
                             return True
@@ -315,80 +333,40 @@ def _is_plainly_right(shape: Shape, value: Any) -> bool:
     return all(test(value[key]) for key, test in shape.plain.items())
 
 
-def _names(field: Field, key: str) -> bool:
-    return any(fold(key) == fold(own) for own in (*field.keys, *field.roots, field.name))
+def _names(path: Path) -> list[str]:
+    return [part for part in path if isinstance(part, str)]
 
 
-def _respelled(field: Field, strangers: dict[str, Any]) -> list[str]:
-    return [key for key in strangers if any(fold(key) == fold(own) for own in field.keys)]
+def _is_one_item(item: Shape, value: Any) -> bool:
+    if isinstance(value, str):  # "a,b" and "read write" may be lists themselves
+        is_date = item.kind in ("date", "datetime")
+        return bool(value.strip()) and (is_date or not re.search(r"[,;|\n\[]|^[a-z]\S* [a-z]", value))
+    if isinstance(value, dict):
+        return any(
+            each.kind == "record" and unwrapping.is_record(each, value) for each in (item, *item.parts)
+        )
+    return value is not None and (item.kind == "bool" or not isinstance(value, bool))
 
 
-def _is_record(shape: Shape, record: dict[str, Any]) -> bool:
-    """Whether it holds most of the required fields or, with none required, any field."""
-    names = {fold(key) for key in record}
-    required = [field for field in shape.fields if field.required]
-    present = sum(
-        any(fold(key) in names for key in (*field.keys, *field.roots))
-        or (bool(field.unit) and any(units.in_name(key)[0] == field.stem for key in record))
-        for field in required
-    )
-    if required and present * 2 <= len(required):
-        return False
-    # An envelope's own "status": "ok" is no sign of the record.
-    return present > 1 or any(
-        (fold(key) in shape.folded or units.in_name(key)[0] in shape.stems)
-        and not envelopes.is_own_status(key, entry)
-        for key, entry in record.items()
-    )
-
-
-def _contradicts(shape: Shape, envelope: dict[str, Any], inward: str, inner: dict[str, Any]) -> bool:
-    """Whether a field of the schema has one value on the envelope and another inside."""
-    return any(
-        key != inward
-        and fold(key) in shape.folded
-        and not envelopes.is_own_status(key, entry)
-        and inner.get(fold(key), entry) != entry
-        for key, entry in envelope.items()
-    )
-
-
-def _renamings(field: Field, strangers: dict[str, Any]) -> list[str]:
-    def may_hold(key: str, value: Any) -> bool:
-        if value is None:
-            return False
-        if isinstance(value, dict) and any(_names(field, inner) for inner in value):
-            return True
-        if field.shape.kind in ("str", *NUMBERS) and isinstance(value, str) and dates.ISO_DATE.match(value):
-            return _names(field, key)  # `signed_at` is not `signed_by`
-        return any(words.resembles(own, key) for own in (*field.keys, field.name))
-
-    return [key for key, value in strangers.items() if may_hold(key, value)]
+def _is_placeholder(field: Field, value: Any) -> bool:
+    shape = field.shape
+    if shape.kind == "list":
+        shape, values = shape.parts[0], value if isinstance(value, list) else []
+    else:
+        values = [value]
+    if days := [each for each in (shape, *shape.parts) if each.kind in ("date", "datetime")]:
+        texts = (each for each in values if isinstance(each, str) and dates.ISO_DATE.match(each))
+        return any(placeholders.is_date(text) and text[:10] not in days[0].bounds for text in texts)
+    if shape.kind == "str":
+        return any(isinstance(each, str) and placeholders.is_text(each) for each in values)
+    measured = field.unit not in currencies.CODES and (shape.kind == "float" or bool(field.unit))
+    return measured and any(map(placeholders.is_measurement, values))
 
 
 def _spells(shape: Shape, value: Any, asked: str) -> bool:
     if words.spells(value, asked, loosely=False):
         return True
     return words.spells(value, asked, loosely=True) and not shape.accepts(encode(value))
-
-
-def _is_number(shape: Shape, value: Any) -> bool:
-    """Whether strict validation takes this type for the field."""
-    if isinstance(value, str):
-        return shape.kind == "decimal" and len(value) <= 100 and bool(numbers.PLAIN.fullmatch(value))
-    return type(value) is int or (shape.kind != "int" and type(value) in (float, Decimal))
-
-
-def _fit(shape: Shape, number: Decimal) -> Any:
-    if shape.kind == "decimal":
-        return str(number)  # as a JSON number it would pass through a float
-    if shape.kind == "float":
-        return float(number)
-    if number != number.to_integral_value():
-        raise Unreadable("type_mismatch", "expected a whole number")
-    if abs(number) > 2**53 and int(number.as_tuple().exponent) > 0:
-        raise Unreadable("number_format", "its last digits were lost in a float")
-    return int(number)
 
 
 def _untouched(shape: Shape, value: Any) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, to_jsonable_python
 
-from onceward.heal.rules import units
-from onceward.heal.rules.words import fold
+from onceward.heal.rules import paging, placeholders, statements, units
+from onceward.heal.rules.words import fold, terms
 from onceward.util.reading import dates, numbers
 
 NUMBERS = ("int", "float", "decimal")
@@ -24,6 +24,11 @@ class Shape:
     definitions: list[Any] = field(default_factory=list)
     nullable: bool = False
     unit: str | None = None
+    whole: str | None = None
+    """What a whole number of its currency counts: "minor" or "major" units."""
+    naive: bool = False
+    bounds: list[str] = field(default_factory=list)
+    """The first and the last day that a date may be, where the schema names them."""
     choices: list[Any] = field(default_factory=list)
     parts: list["Shape"] = field(default_factory=list)
     """A list's or a map's item, a tuple's items, or a union's members."""
@@ -45,11 +50,25 @@ class Shape:
         return frozenset(member.stem for member in self.fields if member.unit)
 
     @cached_property
+    def words(self) -> frozenset[str]:
+        return frozenset(word for m in self.fields for key in (m.name, *m.keys) for word in terms(key))
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """Its keys that may give another field's unit or time zone."""
+        texts = (member for member in self.fields if not member.unit)
+        return [key for member in texts for key in member.keys if statements.LABELS.intersection(terms(key))]
+
+    @cached_property
+    def is_page(self) -> bool:
+        return any(paging.is_paging(terms(key)) for key in self.keys)
+
+    @cached_property
     def plain(self) -> dict[str, Callable[[Any], bool]]:
         """For a record of leaves, a test by key that a value needs no closer look. Otherwise empty."""
         tests = {member.keys[0]: _plain_test(member.shape) for member in self.fields if member.keys}
         simple = len(tests) == len(self.fields) == len(self.folded) and all(tests.values())
-        if not simple or any(key == "calendar" or units.may_label(key) for key in tests):
+        if not simple or self.labels or any(member.shape.whole for member in self.fields):
             return {}
         return {key: test for key, test in tests.items() if test}
 
@@ -76,19 +95,29 @@ class Field:
     required: bool
     unit: str | None
     stem: str
+    default: Any = None
+
+    def is_named(self, key: str) -> bool:
+        return any(fold(key) == fold(own) for own in (*self.keys, *self.roots, self.name))
 
 
 def _plain_test(shape: Shape) -> Callable[[Any], bool] | None:
     choices = {choice for choice in shape.choices if isinstance(choice, str)}
     tests: dict[str, Callable[[Any], bool]] = {
-        "str": lambda it: type(it) is str and it.isascii() and it == it.strip(),
+        "str": lambda it: (
+            type(it) is str and it.isascii() and it == it.strip() and not placeholders.is_text(it)
+        ),
         "choice": lambda it: type(it) is str and it in choices,
         "bool": lambda it: type(it) is bool,
-        "int": lambda it: type(it) is int,
-        "float": lambda it: type(it) in (int, float, Decimal) and -1e300 < float(it) < 1e300,
+        "int": lambda it: type(it) is int and it > -999,
+        "float": lambda it: type(it) in (int, float, Decimal) and -999 < float(it) < 1e300,
         "decimal": lambda it: type(it) is str and len(it) <= 100 and bool(numbers.PLAIN.fullmatch(it)),
-        "date": lambda it: type(it) is str and bool(dates.ISO_DATE.fullmatch(it)),
-        "datetime": lambda it: type(it) is str and bool(dates.ISO_MOMENT.fullmatch(it)),
+        "date": lambda it: (
+            type(it) is str and bool(dates.ISO_DATE.fullmatch(it)) and not placeholders.is_date(it)
+        ),
+        "datetime": lambda it: (
+            type(it) is str and bool(dates.ISO_MOMENT.fullmatch(it)) and not placeholders.is_date(it)
+        ),
     }
     test = tests.get(shape.kind)
     return (lambda it: it is None or test(it)) if test and shape.nullable else test
@@ -109,7 +138,10 @@ class _Builder:
         shape = Shape(core=core, definitions=self.definitions)
         while True:
             kind = core["type"]
-            shape.unit = shape.unit or core.get("metadata", {}).get(units.METADATA)
+            if not shape.unit:
+                shape.unit, shape.whole = core.get("metadata", {}).get(units.METADATA, (None, None))
+            shape.naive |= core.get("tz_constraint") == "naive"
+            shape.bounds += [str(core[bound])[:10] for bound in ("ge", "le") if bound in core]
             shape.nullable |= kind == "nullable"
             shape.reshapes |= kind in ("function-before", "function-wrap")
             config = core.get("config", config)
@@ -160,6 +192,7 @@ class _Builder:
                     required=spec["schema"]["type"] != "default" and spec.get("required", True),
                     unit=(shape.unit or named) if shape.kind in NUMBERS else None,
                     stem=stem,
+                    default=spec["schema"].get("default"),
                 )
             )
         self.open = outer

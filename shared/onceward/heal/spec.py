@@ -134,6 +134,7 @@ class HealingSpec:
         cache_seconds: float,
         critic: Any,
         name: str | None,
+        harmless: Sequence[str] = (),
     ) -> None:
         sources = [ToolSource(function) for function in functions]
         self.primary = sources[0]
@@ -148,7 +149,7 @@ class HealingSpec:
             self.sources[source.name] = source
         self.name = self.primary.name
         self.intent = inspect.getdoc(self.primary.inner) or ""
-        self.validator = Validator(schema, match)
+        self.validator = Validator(schema, match, harmless)
         self.schema_name = getattr(schema, "__name__", str(schema))
         self.tunable = {key: self._values(key, values) for key, values in tunable.items()}
         self.cache_seconds, self.critic = cache_seconds, critic
@@ -165,8 +166,10 @@ class HealingSpec:
             )
         if critic is not None and not hasattr(critic, "invoke"):
             raise Refused("critic must be a LangChain chat model")
-        fields = [(field.name, field.unit) for field in self.validator.shape.fields]
-        self.identity = digest([self.primary.key, self.primary.settings, self.schema_name, fields])
+        fields = [(field.name, field.unit, field.shape.whole) for field in self.validator.shape.fields]
+        self.identity = digest(
+            [self.primary.key, self.primary.settings, self.schema_name, fields, sorted(harmless)]
+        )
         """Tools with the same one share a cache."""
 
     def _values(self, name: str, values: Sequence[Any]) -> dict[str, Any]:

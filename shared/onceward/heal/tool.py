@@ -56,6 +56,7 @@ def healing(
     *,
     schema: type[T],
     match: Mapping[str, str] | None = None,
+    harmless: Sequence[str] = (),
     tunable: Mapping[str, Sequence[Any]] | None = None,
     fallbacks: Sequence[Callable[..., Any]] = (),
     cache_for: timedelta | float | None = None,
@@ -68,6 +69,7 @@ def healing(
     *,
     schema: type[T],
     match: Mapping[str, str] | None = None,
+    harmless: Sequence[str] = (),
     tunable: Mapping[str, Sequence[Any]] | None = None,
     fallbacks: Sequence[Callable[..., Any]] = (),
     cache_for: timedelta | float | None = None,
@@ -79,6 +81,7 @@ def healing(
     *,
     schema: type[T],
     match: Mapping[str, str] | None = None,
+    harmless: Sequence[str] = (),
     tunable: Mapping[str, Sequence[Any]] | None = None,
     fallbacks: Sequence[Callable[..., Any]] = (),
     cache_for: timedelta | float | None = None,
@@ -91,6 +94,7 @@ def healing(
         primary: Takes keywords; returns a mapping, JSON text or an HTTP response. If async, so is the tool.
         schema: The Pydantic type that a reply must pass strictly.
         match: For a field of the reply, the argument that it must equal.
+        harmless: Keys of the reply, as dotted paths, that say nothing about the declared fields.
         tunable: The primary's parameters that a repair may change, with the values allowed.
         fallbacks: Other sources for the same question, in order.
         cache_for: How old a validated reply may be when it is the last resort. Off unless given.
@@ -100,5 +104,7 @@ def healing(
     if not isinstance(fallbacks, Sequence):
         raise Refused("fallbacks must be a list of functions")
     cache_seconds = 0 if cache_for is None else seconds(cache_for, "cache_for")
-    spec = HealingSpec([primary, *fallbacks], schema, match or {}, tunable or {}, cache_seconds, critic, name)
+    spec = HealingSpec(
+        [primary, *fallbacks], schema, match or {}, tunable or {}, cache_seconds, critic, name, harmless
+    )
     return AsyncHealingTool(spec) if is_async(primary) else HealingTool(spec)

@@ -1,6 +1,6 @@
 """Decides whether a reply may reach the graph."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,7 @@ from onceward.errors import Refused
 from onceward.heal.reader import MAX_PROBLEMS, Path, ReplyReader, dotted, encode
 from onceward.heal.responses import SourceResponse, decode
 from onceward.heal.results import Problem, Repair, shorten
+from onceward.heal.rules.facts import Harmless
 from onceward.heal.shapes import shape_of
 from onceward.util.reading import Unreadable, dates
 
@@ -36,7 +37,10 @@ class Verdict:
 
 
 class Validator:
-    def __init__(self, schema: Any, match: Mapping[str, str]) -> None:
+    def __init__(self, schema: Any, match: Mapping[str, str], harmless: Sequence[str] = ()) -> None:
+        if isinstance(harmless, str) or not all(isinstance(path, str) and path for path in harmless):
+            raise Refused('harmless must be a list of keys, such as ["meta.warnings"]')
+        self.harmless = Harmless.compile(harmless)
         try:
             self.adapter: TypeAdapter[Any] = TypeAdapter(schema)
             self.adapter.rebuild()
@@ -56,18 +60,23 @@ class Validator:
             path.append(found[0].name)
         return tuple(path)
 
-    def check(self, reply: SourceResponse, arguments: Mapping[str, Any]) -> Verdict:
+    def check(self, reply: SourceResponse, arguments: Mapping[str, Any], *, cached: bool = False) -> Verdict:
+        """A `cached` reply has been through the rules, and a second reading would convert its money twice."""
         if reply.raised:
             return Verdict([reply.raised])
         if not 200 <= reply.status < 300 or reply.status == 206:
             kind = "rate_limited" if reply.status == 429 else "http_error"
             return Verdict([Problem(kind, "", f"HTTP {reply.status}", _excerpt(reply.body))])
         asked = {path: to_jsonable_python(arguments[name]) for path, name in self.match.items()}
-        reader = ReplyReader(asked)
+        repairs: list[Repair] = []
         try:
-            data = reader.read(self.shape, decode(reply.body, reader.repairs))
-            if reader.problems:
-                return Verdict(reader.problems[:MAX_PROBLEMS])
+            data = decode(reply.body, repairs)
+            if not cached:
+                reader = ReplyReader(asked, Harmless(self.harmless, data))
+                data = reader.read(self.shape, data)
+                if reader.problems:
+                    return Verdict(reader.problems[:MAX_PROBLEMS])
+                repairs += reader.repairs
             document = encode(data)
             value = self._validate(document)
         except ValidationError as error:
@@ -84,7 +93,7 @@ class Validator:
             for path, name in self.match.items()
             if not _answers(found := _at(value, path), arguments[name])
         ]
-        return Verdict(problems) if problems else Verdict([], value, reader.repairs, document)
+        return Verdict(problems) if problems else Verdict([], value, repairs, document)
 
     def _validate(self, document: bytes) -> Any:
         try:

@@ -1,12 +1,13 @@
 """Quantities. pint takes a third of a second to load, so only a unit that is spelled otherwise loads it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from decimal import Context, Decimal
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from onceward.errors import Refused
+from onceward.heal.rules import currencies
 from onceward.heal.rules.words import fold, split
 from onceward.util.reading import Unreadable, narrow
 from onceward.util.reading.numbers import read_number
@@ -18,6 +19,7 @@ _AS_IT_IS = (Decimal(1), Decimal(0))
 _IN_NAMES = re.compile(
     r"kgs?|m?g|lbs?|oz|[kcm]m|ft|ml|ms|(kilo|milli)?grams|pounds|ounces|tonnes|inches|feet|miles"
     r"|(kilo|centi|milli)?met(er|re)s|lit(er|re)s|(milli)?seconds|minutes|hours|days|celsius|fahrenheit"
+    r"|kph|kmh|mph|knots|kwh|hpa|secs?|mi|bytes|percent|pct"
 )
 # pint has one meaning for each of these; the world has several.
 _DISPUTED = re.compile(
@@ -30,20 +32,83 @@ _WITH_UNIT = re.compile(r"(.*\d) ?((?:[^\W\d]|°)[^\d]*[23]?)")
 _CURRENCY_FIRST = re.compile(r"^([A-Z]{3}) ?([-\d].*)")
 _ROUNDED = Context(prec=24)  # a factor such as 1/60 is itself rounded, at 28 digits
 _UNIT_KEYS = ("unit", "units", "uom", "unittext", "unitcode", "unitofmeasure", "unitofmeasurement")
-_ABOUT_KEYS = ("unit", "units", "uom", "meta", "metadata")
 _CURRENCY_KEYS = ("currency", "currencycode")
 _AMOUNT_KEYS = ("value", "amount", "magnitude")
+
+# The usual spellings, UN/CEFACT's codes among them, so that a healthy reply needs no pint.
+# The first of each is pint's own.
+# A spelling after "|" is a unit only under a key that says so: "F" may be a fare class.
+_SPELLINGS = {
+    "mass": "kg kgs kgm kilogram kilo; gram grm | g; milligram mg; lb lbs lbr | pound; oz onz ounce"
+    "; tonne tne | t; ton | st stone",
+    "length": "km kmt kilometer kilometre; meter metre mtr | m; cm cmt centimeter centimetre"
+    "; millimeter millimetre mmt | mm; mile smi | mi; ft feet foot fot; inch inches inh | in; yard yd"
+    "; nautical_mile nmi | nm",
+    "temperature": "degC celsius °c cel centigrade | c; degF fahrenheit °f fah | f; kelvin | k",
+    "speed": "km/hour km/h kph kmh kmph; mile/hour mph mi/h mp/h; m/s mps; knot kts | kt kn",
+    "time": "millisecond | ms millis; microsecond | µs; nanosecond | ns; second | s sec secs"
+    "; minute | min mins; hour | h hr hrs; day | d; week | wk; month | mo; year | yr",
+    "volume": "liter litre ltr | l; milliliter millilitre mlt | ml; gallon gll | gal; m**3 m3 m³",
+    "area": "m**2 m2 m² sqm; ft**2 ft2 ft² sqft; acre; hectare | ha",
+    "pressure": "hPa mbar millibar; kPa; pascal | pa; psi; inHg; mmHg; bar",
+    "energy": "kWh; Wh; MWh; joule | j; kJ; kcal; therm",
+    "power": "kW kilowatt; watt | w; MW megawatt",
+    "ratio": "percent pct percentage %; fraction | ratio decimal proportion",
+    "data": "byte | b; kB kilobyte; megabyte | mb; gigabyte | gb; terabyte | tb; KiB; MiB; GiB",
+}
+DIMENSIONS = tuple(_SPELLINGS)
+_IMPERIAL = ("lb", "oz", "mile", "ft", "inch", "yard", "degF", "mile/hour", "gallon", "ft**2", "psi", "inHg")
+_OF_NO_SYSTEM = ("time", "energy", "power", "data", "ratio")
+_WORDS_TOO = (
+    "percent",
+    "percentage",
+    "bar",
+    "mg",
+    "mw",
+    "second",
+    "minute",
+    "hour",
+    "day",
+    "week",
+    "month",
+    "year",
+    "yard",
+    "meter",
+)
+
+
+def _spellings() -> dict[str, tuple[str, str, bool]]:
+    found = {}
+    for dimension, entries in _SPELLINGS.items():
+        for entry in entries.split(";"):
+            sure, _, unsure = (part.split() for part in entry.partition("|"))
+            for spelling in map(str.lower, sure + unsure):
+                found[spelling] = dimension, sure[0], spelling not in unsure and spelling not in _WORDS_TOO
+    return found
+
+
+_KNOWN = _spellings()
 
 
 @dataclass(frozen=True)
 class Unit:
-    """Declares a number's unit: `Annotated[float, Unit("kg")]`."""
+    """Declares a number's unit or currency: `Annotated[float, Unit("kg")]`.
+
+    `whole` says what a whole number of a currency counts in the reply. With "minor", 1250 is read as 12.50.
+    """
 
     name: str
+    whole: Literal["minor", "major"] | None = None
+
+    def __post_init__(self) -> None:
+        if self.whole not in (None, "minor", "major"):
+            raise Refused('whole must be "minor" or "major"')
+        if self.whole and self.name not in currencies.CODES:
+            raise Refused(f"whole is for a currency, and {self.name!r} is no ISO 4217 code")
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
         schema = handler(source)
-        return {**schema, "metadata": {**schema.get("metadata", {}), METADATA: self.name}}
+        return {**schema, "metadata": {**schema.get("metadata", {}), METADATA: (self.name, self.whole)}}
 
 
 class Reading(NamedTuple):
@@ -65,46 +130,40 @@ def in_name(name: str) -> tuple[str, str | None]:
 @lru_cache(4096)
 def _in_name(name: str) -> tuple[str, str | None]:
     *stem, last = split(name) or [""]
+    if stem and last in ("c", "f") and re.search("temp|feels|dew", "".join(stem)):
+        return "".join(stem), f"deg{last.upper()}"
+    if (
+        stem
+        and last.upper() in currencies.COMMON
+        and stem[-1].upper() not in (*currencies.CODES, "PER", "TO")
+    ):
+        return "".join(stem[:-1] if stem[-1] == "in" else stem), last.upper()
     if not stem or not _IN_NAMES.fullmatch(last) or "per" in stem:
         return fold(name), None
     return "".join(stem[:-1] if stem[-1] == "in" else stem), last
 
 
-def may_label(key: str) -> bool:
-    return fold(key).endswith((*_UNIT_KEYS, *_ABOUT_KEYS, *_CURRENCY_KEYS))
+def known(label: str, *, expected: bool) -> tuple[str, str] | None:
+    """A usual unit's dimension, and pint's name for it. `expected` is for a label whose key says "unit"."""
+    if label in ("Mg", "mW", "mWh", "Mm", "Mb", "Gb", "kb", "Kb"):  # here the case matters
+        return None
+    text = re.sub(r"^(deg(rees?)?[ _]|wmounit:)", "", label.lower().removesuffix("."))
+    plural = len(text) > 3 and text not in _KNOWN and text.endswith("s")
+    found = _KNOWN.get(text[:-1] if plural else text)
+    return found[:2] if found and (expected or found[2] or plural) else None
 
 
-def is_currency(key: str) -> bool:
-    return fold(key) in _CURRENCY_KEYS
+def is_of_system(unit: str, system: str) -> bool:
+    dimension = (known(unit, expected=True) or ("time",))[0]
+    return dimension in _OF_NO_SYSTEM or unit == "knot" or (unit in _IMPERIAL) == (system == "imperial")
 
 
-def labels(record: dict[str, Any], stem: str, unit: str) -> Iterator[tuple[str, str]]:
-    """The keys of a record that give the unit of its quantity `stem`, with what they say."""
-    for key, label in record.items():
-        name = fold(key)
-        if isinstance(label, dict) and name in _ABOUT_KEYS:
-            for inner, said in label.items():
-                if isinstance(said, str) and fold(inner) in (stem, *(stem + end for end in _UNIT_KEYS)):
-                    yield key, said
-        if not isinstance(label, str) or not label:
-            continue
-        if name.removeprefix(stem) in _UNIT_KEYS:
-            # A bare "unit" may be a flat's number, or belong to another quantity.
-            if name.startswith(stem) or label.lower() == "imperial" or _scale(label, unit):
-                yield key, label
-        elif is_currency(
-            name.removeprefix(stem).removeprefix(stem.removesuffix(unit.lower()))
-        ) and re.fullmatch("[A-Z]{3}", unit):
-            yield key, label
+def converts(label: str, unit: str) -> bool:
+    return _scale(label, unit) is not None
 
 
 def same(one: str, other: str) -> bool:
     return one == other or (_scale(one, other) or _scale(other, one)) == _AS_IT_IS
-
-
-def read_quantity(value: Any, unit: str, stated: list[str]) -> Decimal:
-    """`stated` holds the units that the value's key and neighbours give it."""
-    return agree(readings(value, unit, stated))
 
 
 def readings(value: Any, unit: str, stated: list[str]) -> list[Reading]:
@@ -165,6 +224,11 @@ def _scale(label: str, unit: str) -> tuple[Decimal, Decimal] | None:
     label = narrow(label).removesuffix(".")
     if label == unit or (label.lower() == unit.lower() and _ANY_CASE.fullmatch(unit)):
         return _AS_IT_IS
+    if unit in currencies.CODES or label in currencies.COMMON:
+        return None
+    theirs, ours = known(label, expected=True), known(unit, expected=True)
+    if theirs and ours:
+        return _AS_IT_IS if theirs == ours else _convert(theirs[1], ours[1]) if "*" not in theirs[1] else None
     # pint evaluates expressions, so nothing but a name, or one name per another, reaches it.
     if not re.fullmatch(r"°?[^\W\d]{1,24}(/[^\W\d]{1,24})?", label):
         return None

@@ -12,7 +12,7 @@ _LONGEST_NAME = 100
 # A separator counts at either end ("A-", "_id") and between digits ("1.5").
 _SEPARATOR = re.compile(r"(?<=[^\W\d_])[\s_.-]+(?=[^\W_])|(?<=\d)[\s_.-]+(?=[^\W\d_])")
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[^\W\dA-Z_]+|\d+")
-_FILLER = frozenset(
+FILLER = frozenset(
     {"at", "by", "on", "of", "is", "has", "id", "no", "num", "number", "code", "name", "date", "time"}
     | {"url", "link", "value", "amount", "text", "flag"}
 )
@@ -33,6 +33,27 @@ def split(name: str) -> list[str]:
     return [word.lower() for word in _WORD.findall(name[:_LONGEST_NAME])]
 
 
+def terms(name: str) -> tuple[str, ...]:
+    """The words of a key, with no plurals: `staleFields` is ("stale", "field")."""
+    return _terms(name[:_LONGEST_NAME])
+
+
+@lru_cache(8192)
+def _terms(name: str) -> tuple[str, ...]:
+    return tuple(map(_singular, split(name)))
+
+
+def _singular(word: str) -> str:
+    if len(word) < 4 or not word.endswith("s") or word.endswith(("ss", "us", "is")):
+        return word
+    return word[:-3] + "y" if word.endswith("ies") else word[:-1]
+
+
+def vocabulary(text: str) -> frozenset[str]:
+    """Words to compare with those of `terms`."""
+    return frozenset(map(_singular, text.split()))
+
+
 def resembles(field: str, key: str) -> bool:
     """Whether `key` may be `field` under a new name. It is grounds to refuse a reply, never to read it."""
     return len(key) <= _LONGEST_NAME and _resembles(field, key)
@@ -41,12 +62,12 @@ def resembles(field: str, key: str) -> bool:
 @lru_cache(4096)
 def _resembles(field: str, key: str) -> bool:
     def within(some: Sequence[str], others: Sequence[str]) -> bool:
-        return bool(set(some) - _FILLER) and all(any(_akin(a, b) for b in others) for a in some)
+        return bool(set(some) - FILLER) and all(any(akin(a, b) for b in others) for a in some)
 
     ours, theirs = split(field), split(key)
     if re.findall(r"\d+", field) != re.findall(r"\d+", key):
         return False  # line1 is not line2
-    our_stem, their_stem = ([word for word in words if word not in _FILLER] for words in (ours, theirs))
+    our_stem, their_stem = ([word for word in words if word not in FILLER] for words in (ours, theirs))
     return (
         within(ours, theirs)
         or within(theirs, ours)
@@ -55,7 +76,7 @@ def _resembles(field: str, key: str) -> bool:
     )
 
 
-def _akin(one: str, other: str) -> bool:
+def akin(one: str, other: str) -> bool:
     short, long = sorted((one, other), key=len)
     return one == other or (len(short) >= 3 and long.startswith(short[: max(4, len(short) - 2)]))
 

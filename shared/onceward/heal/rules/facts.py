@@ -1,0 +1,139 @@
+"""What a reply says beside the fields that were asked for, and where it says it."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from onceward.heal.results import shorten
+from onceward.heal.rules.words import terms, vocabulary
+from onceward.util.reading import Unreadable
+
+GENERAL = vocabulary("""
+    a an the is are was has have had be been of for from in on to as at by with use used using may all any
+    some this data result response reply record row item entry field value payload body content attribute
+    property meta metadata header info information detail extra extension context about summary envelope
+    status state code flag indicator type kind mode level reason message msg text note notice warning count
+    list outcome diagnostic debug quality qc health freshness integrity validation source upstream backend
+    provider origin service server system api feed sync cache lookup fetch query search request operation
+    processing served returned return match shard node replica region dependency sensor reading observation
+    measurement output setting option config format page paging pagination link cursor http ret resp rsp
+    odata only very
+""")
+"""Words that name no subject. A key made of these and one telling word speaks of the reply itself."""
+
+_PAST = vocabulary("""
+    history historical previous prev prior past old former original last before event log audit attempt
+    retry timeline activity transition related similar suggestion alternative example
+""")
+_IDS = vocabulary("id uuid guid sid gid")
+
+
+class Holder(NamedTuple):
+    """An object of the reply."""
+
+    content: dict[str, Any]
+    name: tuple[str, ...]
+    """The words of the key that it stands under."""
+    subject: frozenset[str]
+    """What the keys that lead to it say it is about. Empty for `meta.status`."""
+    near: bool
+    """It is the record, or an envelope around the record."""
+    entity: bool
+    """It is, or is inside, a thing of its own: one with an id, or one of a list."""
+    past: bool
+    parent: "Holder | None"
+
+
+class Fact(NamedTuple):
+    holder: Holder
+    key: str
+    words: tuple[str, ...]
+    value: Any
+
+
+def is_past(words: Sequence[str]) -> bool:
+    return not _PAST.isdisjoint(words) and "known" not in words
+
+
+def survey(
+    value: Any, *, declared: Collection[str] = (), skip: Collection[int] = (), near: Collection[int] = ()
+) -> list[Fact]:
+    """Every key that says something, at any depth.
+
+    The top object's `declared` keys are left out, and so is whatever has its `id()` in `skip`. `near` holds
+    the `id()` of each envelope.
+    """
+    found: list[Fact] = []
+
+    def walk(value: Any, name: tuple[str, ...], parent: Holder | None, listed: bool) -> None:
+        if id(value) in skip:
+            return
+        if isinstance(value, list):
+            for item in value:
+                if isinstance(item, dict | list):
+                    walk(item, name, parent, True)
+            return
+        if parent is None or id(value) in near:
+            holder = Holder(value, name, frozenset(), True, False, False, parent)
+        else:
+            subject = frozenset(name) - GENERAL or parent.subject
+            entity = parent.entity or (bool(subject) and (listed or _has_id(value)))
+            holder = Holder(value, name, subject, False, entity, parent.past or is_past(name), parent)
+        for key, item in value.items():
+            if item is None or (parent is None and key in declared):
+                continue
+            words = terms(key)
+            if id(item) not in skip and id(item) not in near:
+                found.append(Fact(holder, key, words, item))
+            if isinstance(item, dict | list):
+                walk(item, words, holder, False)
+
+    walk(value, (), None, False)
+    return found
+
+
+def _has_id(content: dict[str, Any]) -> bool:
+    return any(key.lower() in _IDS for key in content)
+
+
+class Harmless:
+    """The keys that the user declared to bear on nothing, as paths from the top of one reply."""
+
+    def __init__(self, pattern: re.Pattern[str] | None, reply: Any) -> None:
+        self._pattern, self._reply = pattern, reply
+        self._paths: dict[int, str] | None = None
+
+    @staticmethod
+    def compile(paths: Sequence[str]) -> re.Pattern[str] | None:
+        """A path covers all that is under it. `*` stands for one key, or part of one."""
+        either = "|".join(re.escape(path).replace(r"\*", "[^.]*") for path in paths)
+        return re.compile(rf"(?:{either})(?:\.|\Z)") if paths else None
+
+    def path(self, content: dict[str, Any], key: str) -> str:
+        if self._paths is None:  # only a reply that raises a doubt pays for this
+            self._paths = dict(_paths(self._reply, ""))
+        return self._paths.get(id(content), "") + key
+
+    def covers(self, content: dict[str, Any], key: str) -> bool:
+        return bool(self._pattern and self._pattern.match(self.path(content, key)))
+
+    def doubt(self, kind: str, content: dict[str, Any], key: str, says: str) -> Unreadable:
+        path = shorten(self.path(content, key))
+        return Unreadable(kind, f"{path!r} {says}. If it does not matter, pass harmless=[{path!r}]")
+
+    def refuse(self, kind: str, fact: Fact, says: str) -> None:
+        """Raises, unless the key was declared harmless."""
+        if not self.covers(fact.holder.content, fact.key):
+            raise self.doubt(kind, fact.holder.content, fact.key, says)
+
+
+def _paths(value: Any, prefix: str) -> Iterator[tuple[int, str]]:
+    pending = [(value, prefix)]
+    while pending:
+        value, prefix = pending.pop()
+        if isinstance(value, dict):
+            yield id(value), prefix
+            inner = ((key, item) for key, item in value.items() if isinstance(item, dict | list))
+            pending += ((item, f"{prefix}{key}."[:1000]) for key, item in inner)
+        elif isinstance(value, list):
+            pending += ((item, prefix) for item in value)

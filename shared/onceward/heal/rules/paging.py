@@ -1,0 +1,43 @@
+"""Keys by which a reply says that a list in it is not the whole list."""
+
+from collections.abc import Iterable, Iterator
+
+from onceward.heal.rules.facts import GENERAL, Fact
+from onceward.heal.rules.reports import truth
+from onceward.heal.rules.words import vocabulary
+
+_ONWARD = vocabulary("next continuation more")
+_PAGING = _ONWARD | vocabulary("cursor page paging pagination offset")
+_PARTS = vocabulary("token url uri href key marker offset available num number size hit element last")
+_PLAIN = GENERAL | _PAGING | _PARTS | {"total"}
+
+
+def is_paging(words: tuple[str, ...]) -> bool:
+    """A schema that declares such a key knows that it reads one page."""
+    return _PLAIN.issuperset(words) and (not _PAGING.isdisjoint(words) or {"total", "count"} <= set(words))
+
+
+def signs_of_more(
+    facts: Iterable[Fact], name: frozenset[str], length: int, *, wrapper: bool
+) -> Iterator[Fact]:
+    """`name` holds the words of the list's key, and `length` is how many items came."""
+    for fact in facts:
+        holder, words, value = fact.holder, set(fact.words), fact.value
+        if not holder.subject <= name | _PAGING or not (words - name <= _PLAIN or words == {"done"}):
+            continue
+        block = wrapper or not holder.near
+        if not _ONWARD.isdisjoint(words) or words == {"last", "evaluated", "key"}:
+            more = bool(value) and truth(value) is not False and "info" not in words
+        elif words == {"done"} or words - {"is", "page"} == {"last"}:
+            more = block and value is False
+        elif type(value) is not int:
+            more = words == {"cursor"} and isinstance(value, str) and bool(value)
+        elif "page" in words:
+            more = value > 1 and (fact.words[-1] in ("page", "count") and "per" not in words)
+        elif words <= {"total", "count"} and len(words) == 1:  # in a record, `total` is money
+            more = block and value > length
+        else:  # and `total_items` may add up quantities
+            counted = "total" in words and not words.isdisjoint({"count", "result", "record", "size", "hit"})
+            more = value > length and (counted or (block and "total" in words))
+        if more:
+            yield fact

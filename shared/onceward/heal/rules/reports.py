@@ -1,0 +1,312 @@
+"""Keys by which a reply says that it failed, or that its data is partial, stale or invalid.
+
+A key counts by what it is about. `stale`, `data_is_stale` and `price_stale` (where `price` is declared) speak
+of the answer; `partial_refunds_allowed` and a failed attempt in a `history` do not.
+"""
+
+import re
+from collections.abc import Iterable
+from decimal import Decimal
+from functools import lru_cache
+from typing import Any
+
+from onceward.heal.rules.facts import GENERAL, Fact, Harmless, Holder, is_past
+from onceward.heal.rules.words import fold, terms, vocabulary
+
+_ERRORS = vocabulary("error err errno errcode errmsg errorcode fault exception failure problem")
+_SUCCESS = vocabulary("success succeeded successful ok")
+_GOOD = _SUCCESS | vocabulary("""
+    valid complete found fresh reliable accurate healthy final exact authoritative consistent trusted exist
+    matched synced calibrated current usable reachable realtime
+""")
+# These are about data wherever they stand.
+_GRAVE = vocabulary("""
+    error errored stale outdated degraded timeout timedout timed unreachable corrupt corrupted truncated
+    partial incomplete unreliable inconsistent throttled faulty malfunction outage
+""")
+_FAILED = vocabulary("""
+    fail failed failure fault exception fatal nok ko denied declined rejected refused unauthorized forbidden
+    unsuccessful aborted notfound invalid
+""")
+# These may be the ordinary state of some other thing in the reply.
+_DOUBTFUL = vocabulary("""
+    unavailable missing omitted skipped suspect bad offline down disconnected fallback placeholder dummy mock
+    mocked fake synthetic simulated sandbox defaulted estimate estimated approximate approximated approx
+    provisional preliminary imputed interpolated extrapolated indicative unverified unconfirmed uncalibrated
+    ambiguous mismatch conflict redacted masked suppressed withheld sampled capped clipped expired superseded
+    obsolete deleted voided void retracted revoked reversed invalidated exceeded unsupported lagging
+    inverted
+""")
+_ENDED = vocabulary("cancelled canceled withdrawn")
+_BAD_FLAGS = _GRAVE | _FAILED | _DOUBTFUL | _ENDED | vocabulary("test demo sample limited")
+_UNFINISHED = vocabulary("pending processing queued progress running unknown warning warn maintenance retry")
+_STATES = vocabulary("""
+    status state result outcome code quality qc health freshness severity level flag validity ack condition
+    mode source type completeness accuracy confidence reliability cache integrity
+""")
+_STATUS = vocabulary("status state result outcome ack")
+_CODES = vocabulary("code status result ret rc cod retcode")
+_WARNINGS = vocabulary("warning warn caveat")
+NOTES = _WARNINGS | vocabulary("""
+    message msg note notice notification info information detail reason remark disclaimer hint advisory
+    footnote
+""")
+_PROSE = NOTES | vocabulary("description text comment title summary")
+_NOTE_BLOCKS = (NOTES | _STATUS) - {"detail", "info", "information"}
+_NEGATIONS = vocabulary("no not non without zero")
+_MOVED = re.compile(
+    r"(superseded|replaced|merged|moved|redirected|duplicate|migrated) (by|into|to|of)( \w+)?"
+)
+_SETTINGS = vocabulary("allow allowed can support on if max include ignore enable enabled last margin rate")
+_FINE = re.compile(r"0*|[12]0{2,5}|20[0-4]|ok|succe(ss|ssful|eded)|none|null|false|noerrors?|n/a|-")
+_TROUBLE = re.compile(
+    r"\b(stale|out.?of.?date|outdated|partial(?! refund| pay)|incomplete|truncated|degraded|unavailable"
+    r"|unreachable|timed? ?out|fail(ed|ure|ing)|errors?|invalid|unable to|could ?n.t|could not|cannot be"
+    r"|did not respond|not (be )?(found|available|valid|current|accurate|reliable|final|included|responding"
+    r"|verified|supported|applied|recogni[sz]ed|up.to.date)|no (data|results?|match|records?)|fall(ing )?back"
+    r"|fell back|placeholder|dummy|mock|simulated|(sample|test|demo|cached|default|estimated) (data|values?"
+    r"|results?|copy|response|rates?|prices?)|defaults|last.known|inaccurate|unreliable|omitted|offline|outage"
+    r"|exceeded|superseded|corrupt\w*|do not (use|rely)|has expired|only the first|may be (missing|wrong))\b"
+)
+_HARMLESS_PHRASE = re.compile(
+    r"\b(no|without|0|zero) (\w+ )?(errors?|failures?|failed|outages?)|\berrors? (and|or) omissions"
+    r"|\b(will|scheduled|planned|upcoming)\b[^.;]{0,200}"
+)
+_HOUSEKEEPING = re.compile(
+    r"deprecat|sunset|retire|end.of.life|upgrade|migrat|(new|newer|api) version|will be|scheduled|planned"
+    r"|upcoming|rate.?limit|quota|credits|api.key|token expires|beta|terms|attribution|test mode|charset"
+)
+_OF_DATA = re.compile(r"data|values?|results?|figures?|readings?|cache|upstream|stale|placeholder|defaults")
+_LIFETIMES = ("ttl", "max_age", "maxAge", "ttl_seconds", "max_age_seconds", "ttlSeconds", "maxAgeSeconds")
+_LONGEST_TEXT = 2000
+
+
+def is_fine(value: Any) -> bool:
+    return type(value) in (str, int) and bool(_FINE.fullmatch(fold(str(value))))
+
+
+def is_own_status(key: str, value: Any) -> bool:
+    """An envelope's "status": "ok", which is not the record's status."""
+    words = terms(key)
+    return (value is True or is_fine(value)) and not _CODES.isdisjoint(words) and GENERAL.issuperset(words)
+
+
+def truth(value: Any) -> bool | None:
+    if type(value) not in (bool, int, str):
+        return None
+    text = str(value)[:6].lower()
+    return True if text in ("true", "1", "yes", "y") else False if text in ("false", "0", "no", "n") else None
+
+
+def tells_of_failure(key: str, value: Any) -> bool:
+    """Whether a declared field itself hands the failure to the caller, as `status: "declined"` does."""
+    words = terms(key)
+    if not _ERRORS.isdisjoint(words):
+        return _says_something(value)
+    if not _GOOD.isdisjoint(words):
+        return value is False
+    return any(word in _FAILED or word in _ENDED or word == "error" for word in state_in(key, value))
+
+
+def state_in(key: str, value: Any) -> tuple[str, ...]:
+    return terms(value) if isinstance(value, str) and not _STATUS.isdisjoint(terms(key)) else ()
+
+
+def check(
+    facts: Iterable[Fact], ours: frozenset[str], harmless: Harmless, *, wrapper: bool, told: bool
+) -> None:
+    """Raises at the first report.
+
+    Args:
+        ours: The words in the names of the declared fields.
+        wrapper: The facts stand around the record, not in it.
+        told: A declared field already says that something failed, so the details of it are no news.
+    """
+    successes: dict[int, bool] = {}
+
+    def succeeded(holder: Holder) -> bool:
+        if id(holder) not in successes:
+            successes[id(holder)] = any(_reports_success(*pair) for pair in holder.content.items())
+        return successes[id(holder)]
+
+    for fact in facts:
+        holder, words = fact.holder, fact.words
+        if holder.past or not _may_report(words, holder.name, ours):
+            continue
+        about = not holder.subject or not holder.subject.isdisjoint(ours)
+        in_block = wrapper or not holder.near
+        if not told and (
+            _failure(fact, ours, about) or (about and _bad_code(fact, in_block) and not succeeded(holder))
+        ):
+            harmless.refuse("error_body", fact, "reports a failure")
+        elif _doubtful(fact, ours, about, in_block):
+            harmless.refuse("doubtful_data", fact, "reports partial, stale or invalid data")
+        elif (
+            about
+            and not told
+            and (
+                _tells_of_trouble(fact, ours, in_block)
+                or (_is_warning(fact) and (holder.near or not succeeded(holder)))
+            )
+        ):
+            harmless.refuse("doubtful_data", fact, "warns about the data")
+
+
+_TELLING = (
+    _ERRORS | _GOOD | _BAD_FLAGS | _STATES | _CODES | _PROSE | _NEGATIONS | vocabulary("by into to of age")
+)
+
+
+@lru_cache(4096)
+def _may_report(words: tuple[str, ...], under: tuple[str, ...], ours: frozenset[str]) -> bool:
+    """Most keys hold none of the words that the rules below look for."""
+    return not (_TELLING.isdisjoint(words) and _STATES.isdisjoint(under)) and not is_past(words)
+
+
+def _reports_success(key: str, value: Any) -> bool:
+    words = terms(key)
+    if not _SUCCESS.isdisjoint(words):
+        return truth(value) is True
+    if not GENERAL.issuperset(words) or (_CODES | NOTES | _STATUS).isdisjoint(words):
+        return False
+    return bool(value or value == 0) and value is not False and is_fine(value)
+
+
+def _names(words: Iterable[str], telling: frozenset[str], ours: frozenset[str]) -> bool:
+    """Whether the key is one of the telling words, said of the reply or of a declared field."""
+    rest = set(words) - GENERAL - telling - _NEGATIONS
+    return any(word in telling and word not in ours for word in words) and rest <= ours
+
+
+def _failure(fact: Fact, ours: frozenset[str], about: bool) -> bool:
+    words, value = fact.words, fact.value
+    if not _ERRORS.isdisjoint(words) and _SETTINGS.isdisjoint(words):
+        subject = set(words) - GENERAL - _ERRORS - ours
+        if not _NEGATIONS.isdisjoint(words):
+            return value is False
+        # `error_rate` and `login_failures` are measurements, and `error_url` is a setting.
+        final = words[-1] in _ERRORS or (words[-1] in GENERAL and words[-1] != "link")
+        return _says_something(value) and (not subject or (final and not _is_number(value)))
+    if _names(words, _SUCCESS, ours - _SUCCESS):
+        return truth(value) is False and (
+            value is False or not {"count", "shard"} & {*words, *fact.holder.name}
+        )
+    said = _state(fact, ours)
+    if "error" in said or (not _FAILED.isdisjoint(said) and (about or not fact.holder.entity)):
+        return _NEGATIONS.isdisjoint(said)
+    return about and bool(said) and said[0] in _NEGATIONS and not (_GOOD | GENERAL).isdisjoint(said[1:])
+
+
+def _bad_code(fact: Fact, in_block: bool) -> bool:
+    words, text = fact.words, str(fact.value) if type(fact.value) in (str, int) else ""
+    if _CODES.isdisjoint(words) or not (GENERAL | _CODES).issuperset(words) or "count" in words:
+        return False
+    if not re.fullmatch(r"-?\d{1,9}", text) or is_fine(text) or fact.holder.subject:
+        return False
+    if not {"region", "type", "source", "provider", "item", "service", "result"}.isdisjoint(words[:-1]):
+        return words[0] == "result"
+    explained = "message" in fact.holder.content or "msg" in fact.holder.content
+    if re.fullmatch(r"[45]\d\d|206|207|-\d+", text):
+        return in_block or explained or words != ("code",)
+    return (explained or (in_block and words[-1] != "result" and text != "1")) and words[-1] in _CODES
+
+
+def _state(fact: Fact, ours: frozenset[str]) -> tuple[str, ...]:
+    """The words of a value such as `PARTIAL_SUCCESS`, if its key gives the state of something that counts."""
+    value = fact.value
+    if isinstance(value, list):
+        value = " ".join(item for item in value[:10] if isinstance(item, str))
+    if not isinstance(value, str) or len(value) > 60 or value.count(" ") > 3 or "/" in value:
+        return ()
+    if _STATES.isdisjoint(fact.words):  # as in `quality: {"price": "stale"}`
+        return terms(value) if not _STATES.isdisjoint(fact.holder.name) and ours >= set(fact.words) else ()
+    subject = set(fact.words) - GENERAL - _STATES
+    if subject <= ours:
+        return terms(value)
+    # `pricing_status` may be "timeout", while `payment_status` may well be "partial".
+    return tuple(word for word in terms(value) if word in _GRAVE - {"partial", "incomplete", "error"})
+
+
+def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> bool:
+    words, value, holder = fact.words, fact.value, fact.holder
+    close = about or not holder.entity
+    if about and "age" in words and "max" not in words and _is_number(value):
+        limits = (holder.content.get(key) for key in _LIFETIMES)
+        return any(_is_number(limit) and value > limit for limit in limits if limit is not None)
+    if (_SETTINGS - {"rate"}).isdisjoint((*words, *holder.name)):
+        negated = not _NEGATIONS.isdisjoint(words)
+        if _names(words, _BAD_FLAGS if about else _GRAVE | _FAILED if close else _GRAVE, ours):
+            counted = type(value) is int and value > 0 and not (_GRAVE | _FAILED).isdisjoint(words)
+            counted = counted and "timeout" not in words
+            listed = isinstance(value, list) and bool(value) and (about and "sample" not in words)
+            dated = isinstance(value, str) and words[0] in ("stale", "deleted", "voided", "superseded")
+            dated = dated and bool(value) and truth(value) is None and words != ("stale", "at")
+            if not negated and (truth(value) is True or (counted and about) or listed or dated):
+                return True
+        if close and _names(words, _GOOD, ours) and type(value) is not int and truth(value) is negated:
+            return True
+    if about and _MOVED.fullmatch(" ".join(words)) and _says_something(value):
+        return True
+    said = _state(fact, ours)
+    if not said or not _NEGATIONS.isdisjoint(said):
+        return False
+    bad = _GRAVE - {"error"} if close else _GRAVE - {"partial", "incomplete", "error"}
+    if about:
+        bad |= _DOUBTFUL
+        if not _STATUS.isdisjoint(words) and GENERAL.issuperset(words) and not holder.subject:
+            bad |= _UNFINISHED if in_block else frozenset() if "status" in ours else _ENDED
+        if _STATUS.isdisjoint(words) and not {"source", "quality", "freshness"}.isdisjoint(words):
+            bad |= {"delayed", "default"}
+        if not {"quality", "confidence", "accuracy", "reliability"}.isdisjoint(words):
+            bad |= {"low", "poor", "questionable"}
+    return any(word in bad and word not in ours for word in said)
+
+
+def prose(fact: Fact) -> str:
+    """The text of a note, in lower case. A record's own `description` is not one."""
+    holder, words = fact.holder, fact.words
+    in_note = not holder.near and not _NOTE_BLOCKS.isdisjoint(holder.name)
+    if (_PROSE if in_note else NOTES).isdisjoint(words) or words[-1] in ("id", "url", "link"):
+        return ""
+    items = fact.value if isinstance(fact.value, list) else [fact.value]
+    return _text([item for item in items if isinstance(item, str)])
+
+
+def _tells_of_trouble(fact: Fact, ours: frozenset[str], in_block: bool) -> bool:
+    if not set(fact.words) - GENERAL - _PROSE <= ours or "disclaimer" in fact.words:
+        return False  # a `gift_message` may say anything, and so may a lawyer
+    sentences = (each for each in re.split(r"[.;] ", prose(fact)) if not re.search("deprecat|sunset", each))
+    text = _HARMLESS_PHRASE.sub("", ". ".join(sentences))
+    # A record's `notes` may be a person's, about anything.
+    personal = not in_block and not {"note", "remark", "reason"}.isdisjoint(fact.words)
+    if personal and not _OF_DATA.search(text) and ours.isdisjoint(re.findall(r"\w{4,}", text)):
+        return False
+    return bool(_TROUBLE.search(text))
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, dict):
+        value = [*value.values()]
+    if isinstance(value, list):
+        return ". ".join(filter(None, (_text(item) for item in value[:50] if not isinstance(item, list))))
+    return value[:_LONGEST_TEXT].lower().replace("_", " ") if isinstance(value, str) else ""
+
+
+def _is_warning(fact: Fact) -> bool:
+    """A warning is taken to be about the data, unless it is plainly about the API."""
+    if _WARNINGS.isdisjoint(fact.words) or not (GENERAL | _WARNINGS).issuperset(fact.words):
+        return False
+    each = fact.value if isinstance(fact.value, list) else [fact.value]
+    return not all(not _says_something(item) or _HOUSEKEEPING.search(_text(item)) for item in each)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float, Decimal)
+
+
+def _says_something(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(map(_says_something, value.values()))
+    if isinstance(value, list):
+        return any(map(_says_something, value))
+    return bool(value) and not is_fine(value)
