@@ -8,10 +8,10 @@ from typing import Any
 
 import msgspec
 
-from onceward.heal import moments, unwrapping
+from onceward.heal import moments, rivals, unwrapping
 from onceward.heal.quantities import Quantity, fit, is_valid
 from onceward.heal.results import Problem, Repair, shorten
-from onceward.heal.rules import currencies, paging, placeholders, reports, rivals, units, words
+from onceward.heal.rules import currencies, paging, placeholders, reports, units, words
 from onceward.heal.rules.facts import Fact, Harmless, survey
 from onceward.heal.rules.words import fold, terms
 from onceward.heal.scope import Scope

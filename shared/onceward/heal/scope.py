@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from onceward.heal.rules import rivals, statements
+from onceward.heal import rivals
+from onceward.heal.rules import statements
 from onceward.heal.rules.facts import Fact, Harmless, Holder
 from onceward.heal.rules.statements import Statement
 from onceward.heal.rules.words import terms, vocabulary
