@@ -187,6 +187,9 @@ class Onceward:
         for effect in doubts:
             assert any("action_requests" in str(each[2]) for each in self.whole.story if each[0] == "pause")
             app.settle(THREAD, "not_applied", effect_id=effect.id)
+        # The tool around the call was entered once more, only to find that. It did not finish.
+        if doubts and self.runs["delegate"]:
+            self.runs["delegate"] -= 1
         return doubts and app.retry(THREAD)
 
     def _play(self, store, story, failures, rescue):
