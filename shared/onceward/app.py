@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import timedelta
 from functools import cached_property, partial
@@ -14,7 +14,7 @@ from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.topic import in_process
 from onceward.errors import OncewardError
 from onceward.graphs.registry import Graphs
-from onceward.runs import commands, upgrade, views, wakeups
+from onceward.runs import commands, resuming, upgrade, views, wakeups
 from onceward.runs.adoption import Adoption
 from onceward.runs.commands import Actor, RunCommand, Signature, Verdict
 from onceward.runs.model import IfBusy
@@ -45,7 +45,7 @@ class App:
 
     A method that changes a run records `by` (the system's user by default) and `why` in the same commit.
     It acts on the run whose turn it is, or on the one that `run_id` names. Given the `frame` of a `Run`, it
-    is refused if the run has moved on since, so a second click cannot pass a second breakpoint.
+    is refused if the run has moved on since.
     """
 
     def __init__(
@@ -144,14 +144,19 @@ class App:
         thread_id: str,
         answers: Mapping[str, Any] | None = None,
         *,
+        breakpoint: str | Sequence[str] = (),
         run_id: str | None = None,
         frame: int | None = None,
         **who: Unpack[Signature],
     ) -> Run:
-        """Answer interrupts by id, or with no answers go past a breakpoint."""
-        command = partial(commands.resume, answers=answers)
+        """Answer interrupts by id, and pass the `breakpoint` or breakpoints named. A repeat does nothing.
+
+        With neither, it passes those that the run stands at: always if `frame` says where that is, and
+        otherwise once on a thread, since a second such call could be a repeat of the first.
+        """
+        command = partial(resuming.resume, answers=answers, breakpoints=breakpoint, seen=frame is not None)
         return self._perform(
-            thread_id, run_id, who, command, frame, **commands.shown_answers(answers, who.get("by"))
+            thread_id, run_id, who, command, frame, **resuming.shown_answers(answers, who.get("by"))
         )
 
     def retry(self, thread_id: str, run_id: str | None = None, **who: Unpack[Signature]) -> Run:

@@ -131,8 +131,9 @@ def test_a_stale_form_cannot_pass_the_next_breakpoint_or_cancel_the_next_run():
     page = visitor.get("/run", thread="t")
     visitor.press(page, "Continue")
     work(app)
-    assert "moved on" in visitor.press(page, "Continue", 400).text
-    assert app.get("t").next == ("n1",)
+    visitor.press(page, "Continue")
+    work(app)
+    assert (app.get("t").status, app.get("t").next) == ("waiting", ("n1",))
 
     app.submit("g", {}, thread_id="t")
     assert "queued behind" in visitor.get("/run", thread="t", n=2).text

@@ -301,7 +301,7 @@ def test_an_effect_is_not_sent_again_after_an_update_and_a_breakpoint(store, t):
     app.update_state("t", {"n": 1}, as_node="a")  # back to before the breakpoint
     app.retry("t")
     world.drain()
-    app.resume("t")
+    app.resume("t", breakpoint=app.get("t").breakpoints[0].id)
     world.drain()
     assert (app.get("t").status, t["charge"]) == ("done", 1)
 

@@ -85,7 +85,8 @@ def by_onceward(case, process, thread, story, *, step=lambda app: app.step(), re
                 return story
             if run.status == "waiting":
                 story.append(pause(run.values, run.interrupts))
-                app.resume(thread, {each.id: case.answer(each.value) for each in run.interrupts})
+                answers = {each.id: case.answer(each.value) for each in run.interrupts}
+                app.resume(thread, answers, breakpoint=[each.id for each in run.breakpoints])
             assert step(app)
             run = app.get(thread)
         story.append(("done", typed(run.values)))

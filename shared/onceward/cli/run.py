@@ -79,11 +79,15 @@ def run(threads: int, as_json: bool, **options: Any) -> None:
             output.emit(record(app, run))
             if count > 1:
                 progress.tick()
-            elif run.interrupts:
-                words = [run.thread_id, "--answer", f"{run.interrupts[0].id}=VALUE"]
+            elif run.interrupts or run.breakpoints:
+                ways = [["--answer", f"{each.id}=VALUE"] for each in run.interrupts]
+                ways += [["--breakpoint", each.id] for each in run.breakpoints]
+                words = [run.thread_id, *ways[0]]
                 if _is_path(options["graph"]):
                     words += ["--graph", options["graph"]]
-                output.note(f"To answer: onceward resume {shlex.join(words)}")
+                output.note(
+                    f"To {'answer' if run.interrupts else 'go on'}: onceward resume {shlex.join(words)}"
+                )
 
         finish(app, started, threads, report)
 

@@ -36,6 +36,7 @@ def record(app: "App", run: "Run") -> dict[str, Any]:
         "status": run.status,
         **state,
         **output.fields(run),
+        "breakpoints": [{"id": it.id, "next": list(it.next), "task": it.task} for it in run.breakpoints],
     }
 
 
@@ -71,6 +72,7 @@ def show(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool)
         output.emit(fields | {"effects": effects} | ({"actions": actions} if actions else {}))
         return
     values, questions = output.plain(fields.pop("values")), fields.pop("interrupts")
+    stops = [{"breakpoint": it["id"], **it} for it in fields.pop("breakpoints")]
     output.details(fields, as_json=False)
     if values:
         output.say("")
@@ -81,6 +83,9 @@ def show(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool)
     if questions:
         output.say("")
         output.table([{"question": q["id"], **q} for q in questions], ["question", "value"], as_json=False)
+    if stops:
+        output.say("")
+        output.table(stops, ["breakpoint", "next", "task"], as_json=False)
     if effects:
         output.say("")
         output.table(
@@ -135,6 +140,7 @@ def list_threads(metadata: dict[str, Any] | None, status: tuple[str, ...], limit
     "--answer", "pairs", multiple=True, metavar="ID=VALUE", help="VALUE is JSON, or else plain text."
 )
 @click.option("--answers", metavar="JSON", callback=json_object, help="An object of answers by question id.")
+@click.option("--breakpoint", multiple=True, metavar="ID", help="A breakpoint to pass.")
 @_no_wait
 @threads_option
 @actor_options
@@ -143,7 +149,7 @@ def list_threads(metadata: dict[str, Any] | None, status: tuple[str, ...], limit
 def resume(thread: str, pairs: tuple[str, ...], answers: dict[str, Any] | None, **options: Any) -> None:
     """Answer THREAD's questions, or pass its breakpoint, and work until it ends or waits again.
 
-    An answer names its question's id, so typing the command twice cannot answer the next question.
+    Each is named by its id, so typing the command twice cannot answer or pass the next one.
     """
     answers = answers or {}
     for pair in pairs:

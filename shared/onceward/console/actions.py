@@ -19,7 +19,7 @@ from flask import (
 from flask.typing import ResponseReturnValue
 
 from onceward.console.formatting import moment
-from onceward.console.pages import app, whole_number
+from onceward.console.pages import app
 from onceward.dead_letters.views import DeadLetter, IncidentResult
 from onceward.errors import OncewardError, Refused
 from onceward.heal import admin
@@ -85,7 +85,7 @@ def answer() -> ResponseReturnValue:
 
 @routes.post("/run/continue")
 def go_on() -> ResponseReturnValue:
-    return _command("continued", app().resume, frame=whole_number("frame") or 0)
+    return _command("continued", app().resume, breakpoint=request.args["breakpoint"])
 
 
 @routes.post("/run/cancel")

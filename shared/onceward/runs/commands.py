@@ -6,8 +6,7 @@ no mutation. `perform` commits a command, together with who asked for it and why
 """
 
 import getpass
-import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Literal, NamedTuple, TypedDict, get_args
 
@@ -20,7 +19,7 @@ from onceward.errors import NotFound, Refused
 from onceward.runs import outbox, status, wakeups
 from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, parse_failure
 from onceward.runs.thread import Archived, Change, Thread
-from onceward.state.codec import encode, fingerprint, to_json
+from onceward.state.codec import encode
 from onceward.stepping.contract import Cursor
 from onceward.storage.ports import Put
 from onceward.util.text import harmless, one_line
@@ -29,8 +28,6 @@ Verdict = Literal["applied", "not_applied", "keep"]
 RunCommand = Callable[[Change, int], None]
 
 SIGNED = "signed"  # the kind of note that says who made the note of the same moment, and why
-
-_ANSWERS_REMEMBERED = 32
 
 
 class Signature(TypedDict, total=False):
@@ -65,7 +62,7 @@ def perform(
 ) -> None:
     """Commit the command and wake the thread.
 
-    Passing a breakpoint or updating the state cannot tell a repeat from a new request. With `frame`, the
+    Updating the state cannot tell a repeat from a new request. With `frame`, the
     state that the caller saw, a second click is refused, and does not act on whatever came next.
     """
 
@@ -81,7 +78,7 @@ def perform(
     wakeups.announce(thread)
 
 
-def _refuse(change: Change, verb: str, why: str = "") -> Refused:
+def refusal(change: Change, verb: str, why: str = "") -> Refused:
     return Refused(f"cannot {verb} thread {change.thread.id!r}: {why or f'its run is {change.run.status}'}")
 
 
@@ -92,7 +89,7 @@ def _effects(change: Change, run: RunRecord, step: int | None = None) -> list[Ef
 def require_turn(change: Change, number: int, verb: str) -> None:
     if number != change.run.number:
         why = "a later run has started on it" if number < change.run.number else "that run is not under way"
-        raise _refuse(change, verb, why)
+        raise refusal(change, verb, why)
 
 
 def require_settled(change: Change, run: RunRecord, verb: str) -> None:
@@ -104,60 +101,6 @@ def _failures(run: RunRecord) -> list[tuple[Slot, Failure]]:
     return [(slot, parse_failure(slot.failure)) for slot in run.slots if slot.failure]
 
 
-def shown_answers(answers: Mapping[str, Any] | None, by: str | None) -> dict[str, str]:
-    """What `sign` records of these answers, since the run keeps them only until its step commits.
-
-    Only a named person's are recorded. A program's may be a token or a code that no page should show.
-    """
-    if not isinstance(answers or {}, Mapping):
-        raise Refused("answers must map interrupt ids to values")
-    if not answers or not by:
-        return {}
-    shown = to_json(next(iter(answers.values())) if len(answers) == 1 else answers)
-    return {"answer": harmless(json.dumps(shown, ensure_ascii=False), 200)}
-
-
-def _was_given(run: RunRecord, answers: Mapping[str, Any]) -> bool:
-    return all(run.answered.get(id) == fingerprint(it, name="the answer") for id, it in answers.items())
-
-
-def resume(change: Change, number: int, answers: Mapping[str, Any] | None) -> None:
-    """Answer interrupts by id, or with no answers go past a breakpoint."""
-    run = change.run
-    earlier = change.thread.run(number) if number < run.number else None
-    if answers and earlier and _was_given(earlier, answers):
-        return None
-    require_turn(change, number, "resume")
-    pending = {question.id: question for question in run.questions}
-    if not answers:
-        if pending:
-            raise _refuse(change, "resume", f"it needs an answer to {', '.join(pending)}")
-        if run.status != "waiting":
-            raise _refuse(change, "resume")
-        status.note(change, "resumed")
-        return status.let_go_on(change)
-    fresh: dict[str, None] = {}
-    for question_id, answer in answers.items():
-        mark = fingerprint(answer, name="the answer")
-        if question_id in pending:
-            fresh[question_id] = None
-            run.answers[question_id] = encode(answer, name="the answer")
-            run.answered[question_id] = mark
-        elif run.answered.get(question_id) != mark:
-            how = "was already answered otherwise" if question_id in run.answered else "is not pending"
-            raise _refuse(
-                change, "resume", f"interrupt {question_id!r} {how}; pending: {list(pending) or 'none'}"
-            )
-    if fresh:
-        run.answered = dict(list(run.answered.items())[-max(_ANSWERS_REMEMBERED, len(fresh)) :])
-        run.questions = [question for question in run.questions if question.id not in fresh]
-        status.limit_dialogue(run)
-        run.failures = [] if run.status == "waiting" else run.failures
-        status.note(change, "resumed", interrupts=list(fresh))
-        status.let_go_on(change, None if run.status == "waiting" else {pending[each].task for each in fresh})
-    return None
-
-
 def retry(change: Change, number: int, not_before: float = 0) -> None:
     """Give the slots that gave up a new set of attempts."""
     require_turn(change, number, "retry")
@@ -165,12 +108,13 @@ def retry(change: Change, number: int, not_before: float = 0) -> None:
     if run.status == "running" and not run.dead_letter_open:  # the same request again
         return
     if run.status not in ("dead", "running"):
-        raise _refuse(change, "retry", "its run was rolled back" if run.rolling_back else "")
+        raise refusal(change, "retry", "its run was rolled back" if run.rolling_back else "")
     for slot, failure in _failures(run):
         if failure["kind"] == "recursion_limit":
             run.cursor.stop = None
         slot.due, slot.attempts = max(change.now, not_before), 0
         slot.failure, slot.postponed_since = None, None
+    run.questions = [each for each in run.questions if each.id not in run.answers]  # those answers stand
     status.close_dead_letter(change, run, "retried")
     status.note(change, "retried")
     status.refresh(change)
@@ -190,11 +134,11 @@ def cancel(change: Change, number: int) -> None:
     if run.status == "cancelled":
         return
     if run.status == "done":
-        raise _refuse(change, "cancel")
+        raise refusal(change, "cancel")
     effects = _effects(change, run, run.steps) if run.journalled else []
     if run.rolling_back:  # the effect being undone holds its business key until the undo's step commits
         if run.status == "running" or any(record.state != "not_applied" for record in effects):
-            raise _refuse(change, "cancel", "an undo is under way, and must end first")
+            raise refusal(change, "cancel", "an undo is under way, and must end first")
         effects, run.rolling_back = _effects(change, run), False
     status.cut_short(change, effects)
     status.close_dead_letter(change, run, "cancelled")
@@ -228,7 +172,7 @@ def settle(change: Change, number: int, effect_id: str | None, verdict: Verdict,
     check_verdict(verdict)
     run = change.run if number == change.run.number else change.thread.run(number)
     if run is None or run.status == "running":
-        raise _refuse(change, "settle an effect of")
+        raise refusal(change, "settle an effect of")
     effects = _effects(change, run, run.steps)
     record = _pick(change, effects, effect_id, verdict)
     if verdict == "keep":
@@ -281,10 +225,10 @@ def roll_back(change: Change, number: int) -> None:
             retry(change, number)
         return
     if run.status == "running":
-        raise _refuse(change, "roll back", "its run is running; cancel it first")
+        raise refusal(change, "roll back", "its run is running; cancel it first")
     effects = _effects(change, run)
     if doubts := [record.id for record in effects if record.in_doubt]:
-        raise _refuse(change, "roll back", f"first settle effect {', '.join(doubts)}")
+        raise refusal(change, "roll back", f"first settle effect {', '.join(doubts)}")
     for record in effects:
         if record.claim:
             change.mutations += writes(change.part, record)

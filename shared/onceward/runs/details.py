@@ -89,10 +89,6 @@ class RunDetail(Run):
         return self._thread.head.due() if self._record.status == "running" else None
 
     @property
-    def at_breakpoint(self) -> bool:
-        return self._record.status == "waiting" and not self._record.questions
-
-    @property
     def dead_letters(self) -> list[str]:
         """The ids of all that it has had, oldest first."""
         return [f"{self.run_id}-{number + 1}" for number in range(self._record.dead_letters)]

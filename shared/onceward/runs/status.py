@@ -2,7 +2,8 @@
 
 import json
 import traceback
-from collections.abc import Sequence
+import uuid
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from onceward.effects.abandoned import Branch, with_branch
@@ -12,9 +13,11 @@ from onceward.errors import Fatal, NotApplied, Unstorable, why_final
 from onceward.runs import outbox
 from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, Status, parse_failure
 from onceward.runs.thread import Change
-from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, Cursor, CutShort
+from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, Breakpoint, Cursor, CutShort
 from onceward.storage.ports import Put
 from onceward.util.text import clip, describe
+
+ANSWERS_REMEMBERED = 32
 
 _FAILURES_KEPT = 12
 _DETAILS_BYTES = 64_000
@@ -54,7 +57,10 @@ def record_failure(change: Change, slot: Slot, failure: str) -> None:
 
 def limit_dialogue(run: RunRecord) -> None:
     asked = sum(len(question.payload) + len(question.default) for question in run.questions)
-    if asked + sum(map(len, run.answers.values())) > _DIALOGUE_BYTES:
+    size = asked + sum(map(len, run.answers.values()))
+    while run.taken and size + sum(len(each.payload) for each in run.taken) > _DIALOGUE_BYTES:
+        del run.taken[0]
+    if size > _DIALOGUE_BYTES:
         raise Unstorable(
             f"the questions and answers of one step are over the limit of {_DIALOGUE_BYTES >> 20} MiB",
             cause="questions too large",
@@ -69,6 +75,7 @@ def begin_step(change: Change, cursor: Cursor, slots: list[Slot]) -> None:
     run = change.run
     run.cursor, run.slots, run.journalled = cursor, slots, False
     run.questions, run.answers, run.failures = [], {}, []
+    run.breakpoints, run.taken = [], []
     change.wakes = sum(slot.due is not None for slot in slots)
 
 
@@ -95,7 +102,8 @@ def refresh(change: Change) -> None:
     else:
         run.status = "waiting"
         if before != "waiting":
-            outbox.emit(change, run, outbox.RUN_WAITING, interrupts=[q.id for q in run.questions])
+            stops = {"breakpoints": [each.id for each in found]} if (found := run.open_breakpoints) else {}
+            outbox.emit(change, run, outbox.RUN_WAITING, interrupts=[q.id for q in run.questions], **stops)
 
 
 def open_dead_letter(change: Change, failure: str) -> None:
@@ -118,11 +126,12 @@ def cut_short(change: Change, effects: Sequence[EffectRecord]) -> None:
     head, run = change.head, change.run
     if not run.started:
         return
+    at_breakpoint = run.cursor.held or any(not each.task for each in run.open_breakpoints)
     began = run.journalled or any(slot.attempts or slot.suspended or slot.failure for slot in run.slots)
     began = began or run.cursor.batch_size > 0  # a wide step's batches leave the run as they finish
     how: Literal["unstarted", "waiting", "started"]
     how = "waiting" if run.status == "waiting" else "started" if began else "unstarted"
-    head.cut_short = CutShort(how, run.number, run.steps)
+    head.cut_short = CutShort(how, run.number, run.steps, at_breakpoint)
     if any(record.state != "not_applied" for record in effects):
         head.abandoned = with_branch(head.abandoned, Branch(run.number, run.steps, run.number))
 
@@ -131,7 +140,7 @@ def finish(change: Change, status: Status) -> None:
     """End the run, and give the next one in the queue its turn."""
     run = change.run
     run.status, run.updated_at, run.slots, run.questions, run.answers = status, change.now, [], [], {}
-    run.cursor = Cursor()
+    run.cursor, run.breakpoints, run.taken = Cursor(), [], []
     outbox.emit(change, run, outbox.RUN_ENDED)
     saved = {each.number: each for each in change.saved}
     for number in range(run.number + 1, change.head.last + 1):
@@ -149,17 +158,33 @@ def take_turn(change: Change, run: RunRecord) -> None:
     change.head.run = run
 
 
-def let_go_on(change: Change, tasks: set[str] | None = None) -> None:
-    """Wake what waits for a person: these tasks, or all."""
+def let_go_on(change: Change, tasks: set[str]) -> None:
+    """Wake these tasks, which waited for a person. The task "" stands for the root graph's breakpoint."""
     run = change.run
     for slot in run.slots:
-        paused = [name for name, until in slot.suspended.items() if until is FOR_A_PERSON]
-        waking = [name for name in paused if tasks is None or name in tasks]
+        waking = [name for name, until in slot.suspended.items() if until is FOR_A_PERSON and name in tasks]
         if slot.lease:
             slot.woken += waking
-        elif waking or (tasks is None and slot.due is None):
+        elif waking or ("" in tasks and slot.due is None):
             slot.suspended |= dict.fromkeys(waking, AT_ONCE)
             slot.due = None if slot.failure else change.now
-    if run.status == "waiting":
+    if run.status == "waiting":  # a step in which a task has paused is past the root graph's breakpoint
         run.cursor.stop, run.cursor.resumed = None, True
+    run.cursor.corrected = False
     refresh(change)
+
+
+def stop_at_breakpoint(run: RunRecord) -> None:
+    """The root graph pauses before the cursor's nodes."""
+    run.breakpoints = [Breakpoint(uuid.uuid4().hex, tuple(run.cursor.next))]
+
+
+def take_answers(change: Change, answers: Mapping[str, bytes]) -> None:
+    """Close the questions that these answer."""
+    run = change.run
+    run.answers |= answers
+    # A worker of release 0.1.0 could not read a head that had them.
+    if not change.head.held_by_older_worker(change.now):
+        earlier = [each for each in run.taken if each.id not in answers][-ANSWERS_REMEMBERED:]
+        run.taken = earlier + [each for each in run.questions if each.id in answers]
+    run.questions = [each for each in run.questions if each.id not in answers]

@@ -1,6 +1,9 @@
 """What a claim and each end of an attempt do to a run. Each function edits one `Change`."""
 
 import json
+import uuid
+
+from msgspec.structs import replace
 
 from onceward.errors import Fatal, LeaseLost, is_final
 from onceward.runs import status
@@ -9,6 +12,7 @@ from onceward.runs.thread import Change
 from onceward.settings import Settings
 from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, Cursor, FinishedStep, UnfinishedStep
 from onceward.storage.ports import new_version
+from onceward.util.text import describe
 
 
 class Crashed(Fatal):
@@ -25,8 +29,7 @@ def claim(change: Change, settings: Settings) -> Slot | None:
     if run.finished or run.status == "dead":
         return None
     if expired := [q for q in run.questions if q.deadline is not None and q.deadline <= now]:
-        run.answers |= {question.id: question.default for question in expired}
-        run.questions = [question for question in run.questions if question.id not in run.answers]
+        status.take_answers(change, {question.id: question.default for question in expired})
         status.note(change, "timed_out", interrupts=[question.id for question in expired])
         status.let_go_on(change, {question.task for question in expired})
     for slot in run.slots:
@@ -65,6 +68,8 @@ def step_finished(change: Change, finished: FinishedStep, keep: Slot | None) -> 
     journalled = run.journalled and not finished.ran  # if no node ran, the step and its journal are the same
     status.begin_step(change, finished.cursor, batches or [_next_slot(change, keep)])
     run.journalled = journalled
+    if finished.status == "paused":
+        status.stop_at_breakpoint(run)
     if finished.status == "done":
         status.finish(change, "done")
     else:
@@ -92,35 +97,47 @@ def step_unfinished(
     # The questions of tasks that ran are replaced by those that they asked this time.
     ran = {name for name, until in slot.suspended.items() if until is not FOR_A_PERSON}
     run.questions = [question for question in run.questions if question.task not in ran]
-    for rejected, reason in unfinished.rejected.items():
+    run.breakpoints = [each for each in run.breakpoints if each.task not in ran]
+    error, refused = unfinished.error, dict(unfinished.rejected)
+    # A timeout's default is not among `answered`. To ask again would only bring the same default back.
+    if error and unfinished.blamed and unfinished.blamed in run.answered and not unfinished.needs_async:
+        refused[unfinished.blamed], error = describe(error), None
+    for rejected, reason in refused.items():
         run.answers.pop(rejected, None)
         run.answered.pop(rejected, None)
         refusal = Fatal(f"the answer to {rejected} was refused: {reason}")
         status.record_failure(change, slot, status.failure_of(refusal, None, now))
+    fresh = unfinished.suspended.keys() - slot.suspended.keys()
     slot.lease, slot.suspended = 0, dict(unfinished.suspended)
     run.questions += [known.get(q.id, q) for q in unfinished.questions if q.id not in run.answers]
-    answered = {question.task for question in unfinished.questions if question.id in run.answers}
+    run.breakpoints += [each for each in unfinished.breakpoints if each.id not in run.answers]
+    answered = {each.task for each in unfinished.questions if each.id in run.answers}
     slot.suspended |= dict.fromkeys(answered.union(slot.woken).intersection(slot.suspended), AT_ONCE)
     slot.woken = []
+    # A task can also pause by raising `GraphInterrupt` itself, and may do so again in the same step.
+    bare = [each for each in run.open_breakpoints[len(run.breakpoints) :] if each.task in ran | fresh]
+    run.breakpoints += [replace(each, id=uuid.uuid4().hex) for each in bare]
     status.limit_dialogue(run)
 
-    error = unfinished.error
     if unfinished.postponed and unfinished.postponed.patience is not None and error is None:
         slot.postponed_since = slot.postponed_since or now
         if now - slot.postponed_since >= unfinished.postponed.patience:
             error = WaitedTooLong(f"gave up after {now - slot.postponed_since:.0f} s: {unfinished.postponed}")
     if error and not unfinished.needs_async:
         _failed(change, slot, error, unfinished.node, settings, doubtful)
+        if slot.failure:  # a person may now give a better answer, or retry with the same
+            reopened = [each for each in run.taken if each.id in unfinished.revisable]
+            run.questions += [replace(each, deadline=None, default=b"") for each in reopened]
     else:
         run.cursor.is_async |= unfinished.needs_async
-        slot.attempts -= 1
+        slot.attempts -= 1  # the claim counted one, but a pause is not a failed attempt
         # One step can hold a whole conversation, whose troubles must not add up over its turns.
         if not (unfinished.postponed or unfinished.needs_async):
             slot.attempts = 0
         if not (unfinished.postponed and unfinished.postponed.patience):
             slot.postponed_since = None
         times = [until for until in (*slot.suspended.values(), unfinished.wake_at) if until is not None]
-        if unfinished.needs_async or unfinished.rejected:
+        if unfinished.needs_async or refused:
             times.append(now)
         slot.due = max(now, min(times)) if times else None
         if not times and not slot.suspended:
@@ -141,7 +158,7 @@ def _failed(
         status.give_up(slot, failure)
 
 
-def released(change: Change, slot: Slot) -> None:
+def handed_over(change: Change, slot: Slot) -> None:
     """The worker is shutting down, which is not the step's fault."""
     slot.lease, slot.due = 0, change.now
     slot.attempts -= 1

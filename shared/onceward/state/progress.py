@@ -22,6 +22,10 @@ class Record(msgspec.Struct, omit_defaults=True, tag_field="kind"):
     """Which of its caller's subgraphs, or `@task` calls, it is."""
     call: bytes = b""
     """A fingerprint of what was called, and with what. A replay finds the ordinal by it."""
+    answers: bytes = b""
+    """A digest of the answers that its callers had read. It does not stand for a call after other ones."""
+    corrections: int = 0
+    """How many of the step's corrections it has taken in."""
 
 
 class TaskRecord(Record, tag="task"):
@@ -42,7 +46,9 @@ class SubgraphRecord(Record, tag="subgraph"):
     break_after: bool = False
     """The step that made its checkpoint has a breakpoint after it."""
     passed: bool = False
-    """It paused at this checkpoint's breakpoint, so whoever lets its task go on has passed that."""
+    """A person has passed this checkpoint's breakpoint."""
+    inputs: dict[str, bytes] | None = None
+    """By key, the fingerprints of its input. None if that is the root graph's own state."""
 
 
 _decoder = msgspec.msgpack.Decoder(TaskRecord | SubgraphRecord)

@@ -6,12 +6,14 @@ question's id derives from its position, and an answer is found only by that id.
 
 from collections.abc import Mapping
 from contextvars import ContextVar
+from hashlib import blake2b
 from typing import Any
 
-from langgraph.errors import GraphInterrupt, is_invalid_resume
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
 
 from onceward.effects.model import digest
 from onceward.effects.position import Position
+from onceward.errors import causes
 from onceward.state.codec import decode, encode
 from onceward.stepping.adopted_pause import AdoptedPause
 from onceward.stepping.contract import PendingInterrupt
@@ -19,6 +21,8 @@ from onceward.util.text import describe
 
 deadline: ContextVar[tuple[float, bytes] | None] = ContextVar("onceward_deadline", default=None)
 """The timeout and encoded default of the question being asked."""
+
+_BAD_VALUE = (ValueError, TypeError, LookupError, AttributeError)
 
 
 class StepInterrupts:
@@ -33,6 +37,12 @@ class StepInterrupts:
         self._asked: dict[Position, tuple[str, tuple[float, bytes] | None]] = {}
         self._labelled: dict[str, tuple[float, bytes] | None] = {}
         self.rejected: dict[str, str] = {}
+        self._read: dict[Position, dict[str, set[str]]] = {}
+        """The answers that each position has read, each with the effects that it had come by until then."""
+        self._raised: dict[Position, BaseException] = {}
+
+    def has_answer(self, pause: str) -> bool:
+        return pause in self._answers
 
     def ask(self, position: Position) -> None:
         nth = position.nth("interrupt")
@@ -43,13 +53,43 @@ class StepInterrupts:
     def answer(self, position: Position) -> list[Any]:
         """A list that holds the answer to the position's latest question, or an empty one."""
         data = self._answers.get(self._asked[position][0]) if position in self._asked else None
-        return [] if data is None else [decode(data, name="the answer")]
+        if data is None:
+            return []
+        read, question = self._read.setdefault(position, {}), self._asked[position][0]
+        if question not in read:
+            read[question] = {each.id for each in position.task.journal.within(position.path)}
+            read[question] -= position.task.ahead
+        return [decode(data, name="the answer")]
+
+    def read_so_far(self, position: Position) -> bytes:
+        """A digest of the answers that the code at this position may be acting on."""
+        read = [self._answers[it] for each in position.lineage() for it in list(self._read.get(each, ()))]
+        return blake2b(b"".join(read), digest_size=8).digest() if read else b""
+
+    def behind(self, error: BaseException) -> tuple[list[str], str | None]:
+        """The answers that can still be changed in the code that raised this, and the one to blame."""
+        chain = list(causes(error))
+        raisers = [position for position, it in self._raised.items() if any(it is link for link in chain)]
+        found = [question for position in raisers for question in self.revisable(position)]
+        return found, found[0] if len(found) == 1 and isinstance(error, _BAD_VALUE) else None
+
+    def readers(self) -> list[Position]:
+        return list(self._read)
+
+    def revisable(self, position: Position) -> list[str]:
+        """The answers that the position read after its last effect, in this attempt and in any before."""
+        if position.task.unmet():
+            return []
+        made = {it.id for it in position.task.journal.within(position.path) if it.state != "not_applied"}
+        return [question for question, before in self._read[position].items() if made <= before]
 
     def leaving(self, position: Position, error: BaseException) -> None:
         """Give an interrupt its id as it leaves the position that raised it."""
         if (asked := self._asked.pop(position, None)) is None:
             return
         question, limit = asked
+        if position in self._read and not isinstance(error, GraphBubbleUp):
+            self._raised[position] = error
         if is_invalid_resume(error):
             self.rejected[question] = describe(error)
         elif isinstance(error, GraphInterrupt) and question not in self._answers:

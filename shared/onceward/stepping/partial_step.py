@@ -5,7 +5,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 
 from onceward.effects.position import Blocked, in_doubt
-from onceward.errors import Fatal, LeaseLost, Postponed, is_final
+from onceward.errors import Fatal, LeaseLost, Postponed, is_final, make_final
 from onceward.state.progress import SubgraphRecord, record_name
 from onceward.stepping.capture import shown
 from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, StepOwner, Suspended, UnfinishedStep
@@ -34,24 +34,37 @@ def unfinished(graph: RunningGraph, owner: StepOwner, idle: Suspended) -> Unfini
             raise error
     graph.store_finished()
     result.changes = _pauses(step, result)
+    result.breakpoints = [
+        each for each in step.breakpoints.values() if result.suspended.get(each.task, AT_ONCE) is FOR_A_PERSON
+    ]
     if owner.batch is None and not result.error:
         result.changes |= _preview(graph)
     return result
 
 
-def _pauses(step: StepTasks, result: UnfinishedStep) -> dict[str, bytes]:
-    """Marks on the subgraphs that now wait for a person.
+def reopen_answers(graph: RunningGraph, error: Exception) -> list[str]:
+    """The step's writes could not be applied. Returns the answers that may have made them so.
 
-    They are committed with the pause itself. Stored any earlier, a crash would let a retry pass a
-    breakpoint that nobody was asked about.
+    The nodes that read those will run again, with the same answers or with better ones.
     """
+    step, found = graph.step, []
+    for position in step.questions.readers():
+        finished = position.parent is None and step.ended.get(position.task.name) is None
+        if finished and (answers := step.questions.revisable(position)):
+            step.progress.forget(position.path)
+            found += answers
+    if found:  # each finish of those nodes counts as progress, so the attempts would never run out
+        make_final(error, "the state cannot take what a node made of its answer")
+    return found
+
+
+def _pauses(step: StepTasks, result: UnfinishedStep) -> dict[str, bytes]:
+    """The subgraphs that now wait for a person count their recursion limits afresh."""
     waiting = {name for name, until in result.suspended.items() if until is FOR_A_PERSON}
     waiting |= {name for name, ending in step.ended.items() if isinstance(ending, GraphRecursionError)}
     with step.progress.lock:
         return {
-            record_name(path): msgpack.encode(
-                replace(record, stop=None, passed=record.passed or path in step.breakpoints)
-            )
+            record_name(path): msgpack.encode(replace(record, stop=None))
             for path, record in step.progress.records.items()
             if isinstance(record, SubgraphRecord) and path[0] in waiting and path[0] in step.ended
         }
@@ -81,8 +94,11 @@ def _sort(
         error = ending.error if isinstance(ending, Blocked) else ending
         if isinstance(error, GraphRecursionError):
             error = RecursionLimit("a subgraph's recursion limit was reached. A retry allows as many again")
+        revisable, blamed = step.questions.behind(error)
+        result.revisable += revisable
         if result.error is None or (is_final(error) and not is_final(result.error)):
             result.error, result.node = error, task.node
+            result.blamed = None if is_final(error) else blamed
     if name in owner.suspended:  # its question was answered, so it must not wait for a person again
         result.suspended[name] = ending.until if isinstance(ending, Postponed) else AT_ONCE
     return False

@@ -84,7 +84,10 @@ class RunningGraph:
         call = call_fingerprint(task.name, task.input) if self.durable else b""
         ordinal = claim_ordinal(self.step, position, "call", call)
         path = (*position.path, f"call {ordinal} {task.name}")
-        record = self._calls[task.id] = TaskRecord(path, ordinal, call, task.name, task.id)
+        answers = self.step.questions.read_so_far(position)
+        record = self._calls[task.id] = TaskRecord(path, ordinal, call, answers, node=task.name, id=task.id)
+        if (old := self.step.progress.records.get(path)) and old.answers != answers:
+            self.step.progress.forget(path)
         task.writes.extend((channel, value) for _, channel, value in self._recorded(task))
         if not task.writes and self.durable:
             position.keep_replies()

@@ -15,6 +15,7 @@ from onceward.state.progress import Path, SubgraphRecord, memory_of, under
 from onceward.state.snapshot import HEADER, STATEFUL, has_live_values, header_of
 from onceward.stepping.capture import capture, header, restore_untracked
 from onceward.stepping.checkpointer import checkpoint_in
+from onceward.stepping.contract import Breakpoint, implied_breakpoint
 from onceward.stepping.missing_nodes import require_nodes
 from onceward.stepping.running_graph import RunningGraph, call_fingerprint, claim_ordinal
 from onceward.stepping.task_tracking import (
@@ -55,7 +56,8 @@ class RunningSubgraph(RunningGraph):
             call = call_fingerprint(position.task.node, *(() if self.is_node else (nodes, loop.input)))
         ordinal = claim_ordinal(step, position, "subgraph", call) if self.ours else 0
         path = (*position.path, f"subgraph {ordinal}")
-        self.record = SubgraphRecord(path, ordinal, call, NS_SEP.join(loop.checkpoint_ns), nodes)
+        answers, namespace = step.questions.read_so_far(position), NS_SEP.join(loop.checkpoint_ns)
+        self.record = SubgraphRecord(path, ordinal, call, answers, namespace=namespace, nodes=nodes)
         # A caller that reads the stream as it goes would miss, in a replay, what came before the checkpoint.
         if not self.resumable or (loop.stream and "values" not in loop.stream.modes):
             nearest(position).pinned = True
@@ -88,12 +90,12 @@ class RunningSubgraph(RunningGraph):
         progress, record, config = self.step.progress, self.record, self.loop.config
         self.position.keep_replies()
         old = progress.records.get(record.path)
-        if isinstance(old, SubgraphRecord) and (old.call == record.call or old.nodes == record.nodes):
+        if isinstance(old, SubgraphRecord) and self._carries_on(old):
             record.stop, record.break_after, record.passed = old.stop, old.break_after, old.passed
             if HEADER in (values := progress.values(record.path)):
                 self.resuming = True
                 return checkpoint_in(values, config)
-        elif old:  # another graph had this number
+        elif old:  # another call had this number
             self._forget_tasks()
             progress.forget(record.path)
         with progress.lock:
@@ -102,8 +104,23 @@ class RunningSubgraph(RunningGraph):
             return checkpoint_in(remembered, config)
         found = self.step.checkpointer.by_namespace(config)
         if found and found.metadata.get("parents") == config[CONF].get(CONFIG_KEY_CHECKPOINT_MAP):
-            self.resuming = record.passed = True  # in that form, only a pause left a call unfinished
+            self.resuming = True
+            record.passed |= bool(found.pending_writes) or self._passed_without_id()
         return found if self.resuming or self._stateful else None
+
+    def _carries_on(self, old: SubgraphRecord) -> bool:
+        record = self.record
+        return old.answers == record.answers and (old.call == record.call or old.nodes == record.nodes)
+
+    def _passed_without_id(self) -> bool:
+        """In LangGraph's own form a pause does not say which subgraph made it, so one id stands for all."""
+        journal, tasks = self.step.journal, ("", self.position.task.name)
+        ids = (implied_breakpoint(journal.run_id, journal.step, task) for task in tasks)
+        return any(map(self.step.questions.has_answer, ids))
+
+    @property
+    def _breakpoint_id(self) -> str:
+        return digest("breakpoint", self.step.journal.run_id, self.record.path, self.loop.checkpoint["id"])
 
     def _forget_tasks(self) -> None:
         depth = len(self.position.path)
@@ -121,6 +138,7 @@ class RunningSubgraph(RunningGraph):
                 self._checkpoint(())
             return
         require_nodes(loop.checkpoint["channel_values"], loop.specs, loop.nodes)
+        record.passed |= self.step.questions.has_answer(self._breakpoint_id)
         if not record.passed:  # LangGraph takes every entry for a person who passes the breakpoint
             loop.checkpoint["versions_seen"][INTERRUPT] = seen_at_breakpoints
         if record.stop is not None:
@@ -141,7 +159,10 @@ class RunningSubgraph(RunningGraph):
         return self.record.break_after and not self.record.passed
 
     def hit_breakpoint(self) -> None:
-        self.step.breakpoints.add(self.record.path)
+        if self.ours:  # one with a thread of its own just returns to its caller
+            held = tuple(dict.fromkeys(task.name for task in self.loop.tasks.values()))
+            found = Breakpoint(self._breakpoint_id, held, self.position.task.name)
+            self.step.breakpoints[self.record.path] = found
 
     def superstep_began(self) -> None:
         by_id, self._by_id = self._by_id, []

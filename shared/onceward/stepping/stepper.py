@@ -95,6 +95,7 @@ class _Stepper:
         self.loop: Any = None
         self.progress = StepProgress(owner.snapshot)
         self.manager: Any = None
+        self.revisable: list[str] = []
         self.ready_at: tuple[Snapshot, Cursor] | None = None
         """Set if the loop has the tasks of the step after this committed state ready."""
 
@@ -115,6 +116,8 @@ class _Stepper:
             if self.loop is not None:  # waits for any task that is still running
                 await self.settle(getattr(self.loop, self.driver.exit)(Stopped, Stopped(), None))
             self.progress.close()
+        if unfinished:
+            unfinished.revisable += self.revisable
         if self.manager is not None:
             ending = (
                 self.manager.on_chain_error if unfinished and unfinished.error else self.manager.on_chain_end
@@ -170,7 +173,9 @@ class _Stepper:
         same = self.header if self.header and loop.checkpoint["id"] == self.header.id else None
         if self.start:
             changes = self._amend(same) if same and given is not None else self._capture(())
-            owner.save_later(self._finished(changes | {OPTIONS: options}, resumed=same is not None))
+            taken = self._finished(changes | {OPTIONS: options}, resumed=same is not None)
+            taken.cursor.held = bool(same and cut and cut.at_breakpoint)
+            owner.save_later(taken)
             if closed:
                 await self.driver.bridge.blocking(owner.journal.fence.write, closed)
         if same:
@@ -216,6 +221,8 @@ class _Stepper:
         await self._enter()
         loop, owner = self.loop, self.owner
         found = self._prepare()
+        if found is _Next.TASKS and owner.cursor.held:
+            found = _Next.BREAKPOINT
         if found is _Next.TASKS and [task.name for task in loop.tasks.values()] == [START]:
             if unfinished := await self._run_tasks():  # a router can run here
                 return unfinished
@@ -300,7 +307,11 @@ class _Stepper:
             return UnfinishedStep(
                 error=RuntimeError("the task was cancelled"), node=lost[0], suspended=owner.suspended
             )
-        return partial_step.unfinished(self.running, owner, idle)
+        try:
+            return partial_step.unfinished(self.running, owner, idle)
+        except Exception as error:  # a reducer refused the writes of a task that finished beside a pause
+            self.revisable = partial_step.reopen_answers(self.running, error)
+            raise
 
     def _finish_step(self, *, counts: bool = True) -> tuple[FinishedStep, _Next]:
         loop = self.loop
@@ -310,9 +321,10 @@ class _Stepper:
             loop.after_tick()
         except GraphInterrupt:
             found = _Next.BREAKPOINT
-        except Exception:  # a reducer failed, which is no reason to run the nodes again
+        except Exception as error:  # a reducer failed, which is no reason to run the nodes again
             with suppress(Unstorable):
                 self.running.store_finished()
+            self.revisable = partial_step.reopen_answers(self.running, error)
             raise
         self.progress.close()
         changes = self._capture(tasks)

@@ -85,6 +85,7 @@ class _Hooks(PregelLoop):
         try:
             if subgraph.stands_at_breakpoint():
                 self.status = "interrupt_after"
+                self._prepare_tasks_and_emit_checkpoint()
                 raise GraphInterrupt
             more = super().tick()
         except GraphInterrupt:

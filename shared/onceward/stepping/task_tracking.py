@@ -16,7 +16,7 @@ from onceward.effects.model import Path
 from onceward.effects.position import Position, RootTask, here
 from onceward.errors import Halt, LeaseLost, Unstorable
 from onceward.stepping.checkpointer import StepCheckpointer
-from onceward.stepping.contract import ProgressWriter
+from onceward.stepping.contract import Breakpoint, ProgressWriter
 from onceward.stepping.interrupts import StepInterrupts
 from onceward.stepping.progress import StepProgress
 from onceward.storage.ports import Unavailable
@@ -60,7 +60,7 @@ class StepTasks:
     """The subgraphs' tasks that are running, each with the signal of its end."""
     at_breakpoint: set[str] = field(default_factory=set)
     """The names of the root tasks that a breakpoint stopped."""
-    breakpoints: set[Path] = field(default_factory=set)
+    breakpoints: dict[Path, Breakpoint] = field(default_factory=dict)
     """The subgraphs that stopped at a breakpoint of their own."""
     unstored: dict[Path, Unstorable] = field(default_factory=dict)
     """The subgraphs whose latest checkpoint could not be stored."""

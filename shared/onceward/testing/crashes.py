@@ -164,7 +164,7 @@ class _Trial:
         """Do what a person would, if anything."""
         run = self.run
         if run.status == "waiting" and not run.interrupts:
-            app.resume(_THREAD)
+            app.resume(_THREAD, frame=run.frame)
         elif run.status == "waiting" and self._answer:
             app.resume(_THREAD, {question.id: self._answer(question) for question in run.interrupts})
         elif run.status == "dead" and self.killed and not self.settled and _in_doubt(app):

@@ -106,7 +106,7 @@ class Worker:
 
     def _release(self, lease: Lease) -> None:
         with suppress(LeaseLost, Unavailable):
-            lease.commit(transitions.released)
+            lease.commit(transitions.handed_over)
             announce(lease.thread)
 
     def _admit(self) -> None:
