@@ -1,5 +1,8 @@
 """Only what names a pause ends it, and an answer that the graph cannot take can be given again."""
 
+import operator
+from typing import Annotated, TypedDict
+
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
@@ -13,6 +16,10 @@ from onceward.errors import Refused
 from tests.runs.test_pauses import asked, beside, paused
 from tests.support.graphs import ScriptedModel, Tally, asking, fail
 from tests.support.world import World
+
+
+class Log(TypedDict):
+    log: Annotated[list, operator.add]
 
 
 @pytest.fixture
@@ -97,7 +104,7 @@ def test_nothing_beside_it_passes_a_subgraphs_breakpoint(store, t, how, depth):
 
 @pytest.mark.parametrize("depth", [0, 1])
 def test_two_subgraphs_breakpoints_are_passed_one_by_one(store, t, depth):
-    left, right = (t.line(name).compile(interrupt_before=[name]) for name in ("l", "r"))
+    left, right = (t.line(name, schema=Log).compile(interrupt_before=[name]) for name in ("l", "r"))
     graph = beside(t.line(("left", left)), "right", right).compile()
     world, app = paused(store, t.line(("outer", graph)).compile() if depth else graph)
     stops = {each.next[0]: each for each in app.get("t").breakpoints}
