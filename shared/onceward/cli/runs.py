@@ -10,6 +10,7 @@ from onceward.cli import output, paging
 from onceward.cli.options import actor_options, graph_option, json_object, open_app, threads_option
 from onceward.cli.work import finish, polls, require_graph, unknown
 from onceward.errors import NotFound, OncewardError, Refused
+from onceward.util.redaction import redact_data
 from onceward.util.typed_json import strict_json
 
 if TYPE_CHECKING:
@@ -57,9 +58,10 @@ def _readable_part(app: "App", run: "Run") -> dict[str, Any]:
 @click.command()
 @click.argument("thread")
 @click.option("--run", "run_id", metavar="RUN_ID", help="An earlier run of the thread.")
+@click.option("--reveal", is_flag=True, help="Leave the secrets in its state, questions and metadata.")
 @graph_option
 @output.json_option
-def show(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool) -> None:
+def show(thread: str, run_id: str | None, reveal: bool, specs: tuple[str, ...], as_json: bool) -> None:
     """Show THREAD's latest run, with its state, its open questions, its effects and who acted on it."""
     output.divert_prints()
     app = open_app(specs)
@@ -68,6 +70,8 @@ def show(thread: str, run_id: str | None, specs: tuple[str, ...], as_json: bool)
     effects = [output.fields(effect) for effect in detail.effects]
     actions = [action._asdict() for action in detail.actions()]
     fields = record(app, run)
+    for name in () if reveal else ("values", "interrupts", "metadata"):
+        fields[name] = redact_data(output.plain(fields[name]), detail.secrets)
     if as_json:
         output.emit(fields | {"effects": effects} | ({"actions": actions} if actions else {}))
         return

@@ -13,8 +13,9 @@ from markupsafe import Markup
 from onceward.effects.results import library_of
 from onceward.errors import OncewardError
 from onceward.runs.timeline import StepView
-from onceward.state.codec import to_json
+from onceward.state.codec import to_redacted
 from onceward.storage.ports import Clock
+from onceward.util.redaction import redact, redact_data
 from onceward.util.text import harmless, one_line
 
 LONGEST = 40_000  # characters in any one place on a page
@@ -48,12 +49,12 @@ def _trimmed(value: Any, left: list[int], depth: int = 0) -> Any:
     return kept if type(value) is dict else list(kept.values())
 
 
-def json_text(value: Any, limit: int = 4000, indent: int | None = None) -> str:
+def json_text(value: Any, limit: int = 4000, indent: int | None = None, name: str = "") -> str:
     if isinstance(value, Unread):
-        return f"({value.why})"
+        return f"({redact(value.why)})"
     if library_of(value):
         value = {"status": value.status_code, "body": value.text}
-    data = to_json(_trimmed(value, [limit // 2]))  # each item takes two characters or more
+    data = to_redacted(_trimmed(value, [limit // 2]), name=name)  # an item takes two characters or more
     text = json.dumps(data[: limit + 1] if isinstance(data, str) else data, ensure_ascii=False, indent=indent)
     return text if len(text) <= limit else f"{text[:limit]}... (cut short)"
 
@@ -99,6 +100,7 @@ def install(site: Flask, clock: Clock) -> None:
     site.jinja_env.filters.update(
         json=json_text,
         pretty=lambda value, limit=4000: json_text(value, limit, 2),
+        redacted=redact_data,
         line=one_line,
         when=when,
         utc=lambda at, form="%Y-%m-%d %H:%M:%S UTC": moment(at).strftime(form),

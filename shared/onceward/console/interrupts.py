@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from onceward.console.formatting import Unread, attempt, json_text
 from onceward.runs.details import InterruptView
+from onceward.util.redaction import redact
 from onceward.util.text import harmless
 
 _SHOWN = 20_000
@@ -40,7 +41,9 @@ def asked(question: InterruptView) -> ShownInterrupt:
     whole = not isinstance(value, Unread) and len(harmless(title + body, 2 * _SHOWN)) <= _SHOWN
     choices = [AnswerButton(label, json.dumps(answer)) for label, answer in answers] if whole else []
     default = attempt(question.default.read) if question.default else None
-    return ShownInterrupt(question.id, title, body, whole, schema, choices, question.deadline, default)
+    return ShownInterrupt(
+        question.id, redact(title), body, whole, schema, choices, question.deadline, default
+    )
 
 
 Answers = list[tuple[str, Any]]

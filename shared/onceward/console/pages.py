@@ -13,8 +13,9 @@ from onceward.console import activity, interrupts, run_page, runbooks, state_dif
 from onceward.errors import NotFound, Refused
 from onceward.heal import admin
 from onceward.runs.details import RunDetail
-from onceward.state.codec import to_json
+from onceward.state.codec import to_redacted
 from onceward.storage.ports import Unavailable
+from onceward.util.redaction import hiding
 from onceward.util.text import one_line
 
 ROWS = 50
@@ -125,39 +126,48 @@ def _run() -> RunDetail:
 
 @routes.get("/run")
 def run() -> str:
-    facts = run_page.gather(app(), _run(), whole_number("until"), whole_number("skip") or 0)
-    return _page("run", runbook=facts["letter"] and runbooks.of(facts["letter"].kind), **facts)
+    shown = _run()
+    with hiding(lambda: shown.secrets):
+        facts = run_page.gather(app(), shown, whole_number("until"), whole_number("skip") or 0)
+        return _page("run", runbook=facts["letter"] and runbooks.of(facts["letter"].kind), **facts)
 
 
 @routes.get("/run/step")
 def step() -> str:
     shown = _run()
     step = shown.step(whole_number("frame") or 0)
-    found = state_diff.between(step.before, step.after, largest=math.inf, most=_CHANGES + 1, length=4000)
+    with hiding(lambda: shown.secrets):
+        found = state_diff.between(step.before, step.after, largest=math.inf, most=_CHANGES + 1, length=4000)
     return _page("step", run=shown, step=step, changes=found[:_CHANGES], more=len(found) > _CHANGES)
 
 
-def _download(value: Any, name: str) -> Response:
+def _download(run: RunDetail, value: Any, name: str) -> Response:
     headers = {"Content-Disposition": f"attachment; filename={name}.json"}
-    return Response(json.dumps(to_json(value)), headers=headers, mimetype="application/json")
+    return Response(json.dumps(to_redacted(value, run.secrets)), headers=headers, mimetype="application/json")
 
 
 @routes.get("/run/state.json")
 def state() -> Response:
-    values = _run().step(whole_number("frame") or 0).after
-    return _download({name: value.read_or_explain() for name, value in values.items()}, "state")
+    shown = _run()
+    values = shown.step(whole_number("frame") or 0).after
+    return _download(shown, {name: value.read_or_explain() for name, value in values.items()}, "state")
 
 
 @routes.get("/run/questions.json")
 def whole_questions() -> Response:
-    return _download({each.id: each.value for each in _run().interrupts}, "questions")
+    shown = _run()
+    return _download(shown, {each.id: each.value for each in shown.interrupts}, "questions")
 
 
 @routes.get("/approvals")
 def approvals() -> str:
     paged = _paged(app().queries.waiting(_APPROVALS + 1, _after()), _APPROVALS)
-    waiting = [(run, [interrupts.asked(question) for question in run.pending[:3]]) for run in paged["rows"]]
-    return _page("approvals", waiting=waiting, **paged)
+    return _page("approvals", waiting=[(run, _first_questions(run)) for run in paged["rows"]], **paged)
+
+
+def _first_questions(run: RunDetail) -> list[interrupts.ShownInterrupt]:
+    with hiding(lambda: run.secrets):
+        return [interrupts.asked(question) for question in run.pending[:3]]
 
 
 @routes.get("/incidents")
@@ -178,16 +188,18 @@ def incident(incident_id: str) -> str:
     letters = app().dead_letters
     seen = app().backend.clock.now()  # before the count, so a form acts on no more than was shown
     found, listed = letters.incident(incident_id), _letters(incident_id)
-    return _page(
-        "incident",
-        incident=found,
-        seen=seen,
-        closed=letters.count("closed", found.id),
-        example=letters.show(listed["rows"][0].id) if listed["rows"] else None,
-        rate=letters.settings.retry_rate,
-        runbook=runbooks.of(found.kind),
-        **listed,
-    )
+    example = letters.show(listed["rows"][0].id) if listed["rows"] else None
+    with hiding(lambda: example.secrets if example else ()):
+        return _page(
+            "incident",
+            incident=found,
+            seen=seen,
+            closed=letters.count("closed", found.id),
+            example=example,
+            rate=letters.settings.retry_rate,
+            runbook=runbooks.of(found.kind),
+            **listed,
+        )
 
 
 @routes.get("/dead-letters")
@@ -198,7 +210,8 @@ def letters() -> str:
 @routes.get("/dead-letters/<letter_id>")
 def letter(letter_id: str) -> str:
     found = app().dead_letters.show(letter_id)
-    return _page("letter", letter=found, runbook=runbooks.of(found.kind))
+    with hiding(lambda: found.secrets):
+        return _page("letter", letter=found, runbook=runbooks.of(found.kind))
 
 
 @routes.get("/dead-letters/<letter_id>/message")

@@ -1,5 +1,6 @@
 """A run's state as people read it, and what a step changed in it."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 
 from onceward.console.formatting import Unread, attempt, json_text, size
 from onceward.runs.views import StoredValue
+from onceward.util.redaction import holds_secret, redact
 
 _ABSENT = object()
 _DEEPEST = 8
@@ -34,10 +36,13 @@ def between(
                 within = list(islice(_walk(name, was, now, 0), most))
                 yield from within or [(name, was, now)]  # 1 became 1.0, or neither side was read
 
-    def text(value: Any) -> str | None:
-        return None if value is _ABSENT else json_text(value, length)
+    def text(path: str, value: Any) -> str | None:
+        secret = next((key for key in re.split(r"[.\[]", path) if holds_secret(key, value)), "")
+        return None if value is _ABSENT else json_text(value, length, name=secret)
 
-    return [Difference(path, text(was), text(now)) for path, was, now in islice(found(), most)]
+    return [
+        Difference(redact(path), text(path, was), text(path, now)) for path, was, now in islice(found(), most)
+    ]
 
 
 def _same(one: Any, other: Any) -> bool:

@@ -11,6 +11,7 @@ from onceward.app import App
 from onceward.console import actions, formatting, pages
 from onceward.errors import NotFound, OncewardError, Refused
 from onceward.storage.ports import Unavailable
+from onceward.util.redaction import redact
 
 MAX_FORM_BYTES = 4 * 2**20
 
@@ -40,7 +41,9 @@ def _problem(error: Exception) -> tuple[str, int]:
     else:
         status, title = (400, "Refused") if isinstance(error, Refused) else (500, "Something is wrong")
         message = str(error)
-    return render_template("problem.html", title=title, message=message, typed=g.get("typed")), status
+    return render_template(
+        "problem.html", title=title, message=redact(message or ""), typed=g.get("typed")
+    ), status
 
 
 def create(app: App, identify: Callable[[Request], str]) -> Flask:

@@ -237,7 +237,7 @@ class DeadLetters(Catalogue):
         transact(self.store, plan)
         if thread:
             wakeups.announce(thread)
-        return DeadLetter(**views.facts(letter))
+        return DeadLetter(**views.facts(letter, self.store))
 
     def _resubmit(
         self, letter: Letter, message: bytes | None, request: _Request, due: float = 0

@@ -12,9 +12,11 @@ from onceward.effects.model import EffectRecord
 from onceward.errors import Fatal, NotApplied, Unstorable, why_final
 from onceward.runs import outbox
 from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, Status, parse_failure
+from onceward.runs.secrets import REDACTED
 from onceward.runs.thread import Change
 from onceward.stepping.contract import AT_ONCE, FOR_A_PERSON, Breakpoint, Cursor, CutShort
 from onceward.storage.ports import Put
+from onceward.util.redaction import redact, redact_data
 from onceward.util.text import clip, describe
 
 ANSWERS_REMEMBERED = 32
@@ -27,19 +29,23 @@ _DIALOGUE_BYTES = 16 * 2**20  # they lie in the head, of which one commit can ho
 def failure_of(error: BaseException, node: str | None, at: float, kind: str = "retries_exhausted") -> str:
     fatal = error if isinstance(error, Fatal) else None
     why = why_final(error)
-    details = fatal.details if fatal else {}
-    if len(text := json.dumps(details, default=str)) > _DETAILS_BYTES:
+    details = redact_data(json.loads(json.dumps(fatal.details, default=str))) if fatal else {}
+    frames = "" if fatal else "".join(traceback.format_tb(error.__traceback__, limit=-4))
+    if len(text := json.dumps(details)) > _DETAILS_BYTES:
         details = {"clipped": clip(text, _DETAILS_BYTES)}
     failure = Failure(
         kind=fatal.kind if fatal else "not_applied" if isinstance(error, NotApplied) else kind,
-        cause=clip((fatal and fatal.cause) or type(error).__name__ + (f" in {node}" if node else ""), 500),
-        message=(clip(str(error)) if fatal else describe(error)) + (f" ({why})" if why else ""),
+        cause=clip(
+            (fatal and redact(fatal.cause or "")) or type(error).__name__ + (f" in {node}" if node else ""),
+            500,
+        ),
+        message=(clip(redact(str(error))) if fatal else describe(error)) + (f" ({why})" if why else ""),
         node=node,
         at=at,
-        traceback="" if fatal else clip("".join(traceback.format_tb(error.__traceback__, limit=-4)), 2000),
+        traceback=clip(redact(frames), 2000),
         details=details,
     )
-    return json.dumps(failure, default=str)
+    return json.dumps({**failure, REDACTED: True})
 
 
 def note(change: Change, kind: str, **fields: object) -> None:
