@@ -36,6 +36,7 @@ from langgraph.pregel import _runner as runner_module
 from langgraph.pregel._algo import (
     apply_writes,
     increment,
+    prepare_node_error_handler_task,
     sanitize_untracked_values_in_send,
 )
 from langgraph.pregel._checkpoint import LATEST_VERSION, channels_from_checkpoint, copy_checkpoint
@@ -94,6 +95,7 @@ __all__ = [
     "loop_module",
     "namespace_matches",
     "patch_configurable",
+    "prepare_node_error_handler_task",
     "runner_module",
     "sanitize_untracked_values_in_send",
 ]

@@ -132,6 +132,21 @@ def test_a_call_that_finished_keeps_its_result_and_may_be_asked_for_again(shop):
     assert "waited for a person" in closed and "refund" not in closed
 
 
+def test_calls_are_closed_in_their_place_behind_a_message_added_by_hand(shop):
+    shop.say("refund:A ask:B")
+    shop.app.cancel("t")
+    shop.app.update_state("t", {"messages": [AIMessage("A person took over")]}, "model")
+    assert shop.say("thanks").status == "done"
+    kinds = [each.type for each in shop.app.get("t").values["messages"]]
+    assert (kinds, shop.said("tool")[0]) == (["human", "ai", "tool", "tool", "ai", "human", "ai"], "refund 1")
+
+
+def test_a_rollback_of_the_interrupting_turn_gives_the_finished_call_its_result_again(shop):
+    shop.say("refund:A ask:B")
+    shop.say("ask:C", if_busy="interrupt")
+    assert (shop.say("bye", if_busy="rollback").status, shop.said("tool")[0]) == ("done", "refund 1")
+
+
 def test_a_call_that_the_new_input_answers_is_left_to_it(shop):
     shop.say("ask:B")
     assert shop.say([ToolMessage("mine", tool_call_id="c1-0")], if_busy="interrupt").status == "done"

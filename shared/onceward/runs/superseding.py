@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from onceward.effects.abandoned import Branch, with_branch
 from onceward.runs import commands, history
+from onceward.runs.model import RunRecord
 from onceward.runs.thread import Archived, Change
 from onceward.state.frames import Log, Snapshot, frame_span
 from onceward.state.snapshot import HEADER, UNFINISHED, header_of
@@ -13,9 +14,10 @@ from onceward.stepping.contract import CutShort
 def supersede(change: Change, *, discard: bool) -> None:
     """Cancel the unfinished runs. With `discard`, the state goes back to where the first of them found it."""
     head, run = change.head, change.run
-    discard = discard and run.started
+    discard, earlier = discard and run.started, None
     if discard:
-        before = _state_before(change)
+        earlier = _run_before(change)
+        before = _state_of(change, earlier) if earlier else {}
         change.append({**dict.fromkeys(change.thread.state().snapshot), **before})
     # Those in the queue go first, or each would get its turn as the one before it ends.
     for number in range(head.last, run.number, -1):
@@ -25,28 +27,37 @@ def supersede(change: Change, *, discard: bool) -> None:
     change.save(run)
     if discard:
         _abandon(change, run.number, 0)
+        if (
+            earlier and earlier.status == "cancelled"
+        ):  # its open tool calls are back, and so are their results
+            head.cut_short = CutShort("unknown", earlier.number, earlier.steps)
 
 
-def _state_before(change: Change) -> Snapshot:
+def _run_before(change: Change) -> RunRecord | None:
+    """The last one that had its turn."""
+    for number in reversed(range(1, change.run.number)):
+        earlier = change.thread.run(number)
+        if earlier is None:
+            raise Archived(change.thread.id)
+        if earlier.frames:
+            return earlier
+    return None
+
+
+def _state_of(change: Change, run: RunRecord) -> Snapshot:
     """As a checkpoint of its own, since each id has one place in the history."""
     from langgraph.checkpoint.base.id import uuid6  # commands that only read should not wait for LangGraph
 
-    thread = change.thread
-    for number in reversed(range(1, change.run.number)):
-        earlier = thread.run(number)
-        if earlier is None:
-            raise Archived(thread.id)
-        if earlier.frames:
-            log = Log().extend(change.backend.store.read([frame_span(thread.part, *earlier.frames)]))
-            if log.last != earlier.frames[1]:
-                raise Archived(thread.id)
-            header = header_of(log.snapshot)
-            if header is None:
-                return {}
-            again = replace(header, id=str(uuid6()), parent=header.id, source="fork", ran=[])
-            kept = {name: data for name, data in log.snapshot.items() if not name.startswith(UNFINISHED)}
-            return kept | {HEADER: again.encode()}
-    return {}
+    first, last = run.frames or (0, 0)
+    log = Log().extend(change.backend.store.read([frame_span(change.part, first, last)]))
+    if log.last != last:
+        raise Archived(change.thread.id)
+    header = header_of(log.snapshot)
+    if header is None:
+        return {}
+    again = replace(header, id=str(uuid6()), parent=header.id, source="fork", ran=[], wrote={})
+    kept = {name: data for name, data in log.snapshot.items() if not name.startswith(UNFINISHED)}
+    return kept | {HEADER: again.encode()}
 
 
 def abandon_after(change: Change, base: Snapshot) -> None:

@@ -4,10 +4,12 @@ A model's provider refuses a conversation that holds such a call, so the thread 
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from itertools import takewhile
+from typing import Any, NamedTuple
 
 from langchain_core.messages import AIMessage, ToolMessage
-from langgraph.channels import LastValue
+from langgraph.channels import BaseChannel, LastValue
+from langgraph.types import Overwrite
 from pydantic import BaseModel
 
 from onceward.effects.abandoned import taken_row
@@ -27,6 +29,13 @@ _WHY = {
 _UPDATE_DROPPED = "This call finished, but the turn was cancelled before its result was applied."
 
 
+class _OpenCalls(NamedTuple):
+    calls: list[Mapping[str, Any]]
+    at: int
+    """Where in the conversation their results belong."""
+    as_dicts: bool
+
+
 def close_tool_calls(channels: Channels, given: Any, cut: CutShort, step: Journal) -> list[Put]:
     """Give each open call the truth about itself, unless the new input `given` answers it.
 
@@ -34,13 +43,13 @@ def close_tool_calls(channels: Channels, given: Any, cut: CutShort, step: Journa
     """
     answered = set(_answers_in(given))
     waiting = {
-        name: calls
+        name: found
         for name, channel in channels.items()
-        if channel.is_available() and (calls := _open_calls(channel.get(), answered))
+        if channel.is_available() and (found := _open_calls(channel.get(), answered))
     }
     if not waiting:
         return []
-    wanted = {call["id"] for calls in waiting.values() for call, _ in calls}
+    wanted = {call["id"] for found in waiting.values() for call in found.calls}
     results: dict[str, ToolMessage] = {}
     unapplied: set[str] = set()
     shown: set[str] = set()
@@ -57,17 +66,16 @@ def close_tool_calls(channels: Channels, given: Any, cut: CutShort, step: Journa
         if any(result_id(record.path[:depth]) in shown for depth in range(1, len(record.path) + 1))
     ]
     rest = _what_happened([record for record in effects if record not in told])
-    for name, calls in waiting.items():
+    for name, found in waiting.items():
         closing: list[Any] = []
-        for call, as_dict in calls:
+        for call in found.calls:
             text = (_UPDATE_DROPPED if call["id"] in unapplied else _WHY[cut.how]) + rest
             message = results.get(call["id"]) or ToolMessage(
                 text, tool_call_id=call["id"], name=call.get("name"), status="error"
             )
             plain = {"role": "tool", "tool_call_id": call["id"], "content": message.content}
-            closing.append(plain if as_dict else message)
-        channel = channels[name]
-        channel.update([[*channel.get(), *closing] if isinstance(channel, LastValue) else closing])
+            closing.append(plain if found.as_dicts else message)
+        _insert(channels[name], found.at, closing)
     return [Put(taken_row(step.part, record)._replace(version=0)) for record in told]
 
 
@@ -86,20 +94,28 @@ def _what_happened(effects: list[EffectRecord]) -> str:
     )
 
 
-def _open_calls(messages: Any, answered: set[str]) -> list[tuple[Mapping[str, Any], bool]]:
-    """The calls of the model's last reply that have no result, and whether that reply is a plain dict."""
-    seen = set(answered)
-    for message in reversed(messages) if isinstance(messages, list) else ():
-        if call_id := _answers(message):
-            seen.add(call_id)
-            continue
-        calls: Any = ()
+def _open_calls(messages: Any, answered: set[str]) -> _OpenCalls | None:
+    """Those of the last reply that made any. An update may have added other messages since."""
+    for index in reversed(range(len(messages) if isinstance(messages, list) else 0)):
+        message, calls = messages[index], list[Any]()
         if isinstance(message, AIMessage):
             calls = [*message.tool_calls, *message.invalid_tool_calls]
         elif isinstance(message, dict) and message.get("role") == "assistant":
-            calls = message.get("tool_calls") or ()
-        return [(call, isinstance(message, dict)) for call in calls if call.get("id") not in (None, *seen)]
-    return []
+            calls = message.get("tool_calls") or []
+        if calls:
+            results = list(takewhile(bool, map(_answers, messages[index + 1 :])))
+            calls = [call for call in calls if call.get("id") not in (None, *answered, *results)]
+            return _OpenCalls(calls, index + 1 + len(results), isinstance(message, dict)) if calls else None
+    return None
+
+
+def _insert(channel: BaseChannel[Any, Any, Any], at: int, results: list[Any]) -> None:
+    before = channel.get()
+    whole = [*before[:at], *results, *before[at:]]
+    if isinstance(channel, LastValue):
+        channel.update([whole])
+    else:
+        channel.update([results if at == len(before) else Overwrite(whole)])
 
 
 def _answers(message: Any) -> str | None:

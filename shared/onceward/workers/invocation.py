@@ -9,15 +9,16 @@ from onceward import telemetry
 from onceward.effects import undo
 from onceward.effects.abandoned import AbandonedEffects
 from onceward.effects.journal import Journal
-from onceward.effects.model import journal_prefix, read_effects, writes
+from onceward.effects.model import EffectRecord, journal_prefix, read_effects, writes
 from onceward.effects.position import Blocked
 from onceward.errors import LeaseLost, OncewardError, Postponed, Unstorable
 from onceward.runs import adoption, transitions
 from onceward.runs.model import RunInput, Slot
+from onceward.runs.secrets import secrets_stored_in
 from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
 from onceward.state.frames import Snapshot
-from onceward.state.snapshot import OPTIONS
+from onceward.state.snapshot import OPTIONS, VALUE
 from onceward.stepping.contract import FinishedStep, ProgressWriter, Suspended, UnfinishedStep
 from onceward.stepping.loops import ASYNC, SYNC
 from onceward.stepping.prepared_graph import PreparedGraph
@@ -25,6 +26,7 @@ from onceward.stepping.stepper import run_steps
 from onceward.storage.envelope import unpack
 from onceward.storage.layout import input_key
 from onceward.storage.ports import KeyRange, Row
+from onceward.util.redaction import hiding
 from onceward.workers.lease import Lease
 
 log = logging.getLogger("onceward")
@@ -48,6 +50,7 @@ class Invocation:
         self.writer: ProgressWriter = lease
         self.cut_short, self._abandoned = self.thread.head.cut_short, self.thread.head.abandoned
         self._start, self._failed = start, False
+        self._undoing: list[EffectRecord] = []
         self._began = self._step_began = lease.began
 
     def load(self) -> None:
@@ -62,6 +65,17 @@ class Invocation:
         self._open_journal(run.steps, rows)
 
     def run(self, prepared: Callable[[str], PreparedGraph]) -> None:
+        with hiding(self._secrets):
+            self._open_and_run(prepared)
+
+    def _secrets(self) -> list[str]:
+        """Those that an error may repeat. They are looked for only once there is one."""
+        start = [("", self._start.options), ("", self._start.input)] if self._start else []
+        state = [(name, data) for name, data in self.snapshot.items() if name.startswith((OPTIONS, VALUE))]
+        calls = [("", record.arguments) for record in self._undoing]
+        return secrets_stored_in([*start, *state, *calls])
+
+    def _open_and_run(self, prepared: Callable[[str], PreparedGraph]) -> None:
         try:
             found = prepared(self._run.graph)
         except OncewardError as error:  # during a deploy, another instance may have the graph
@@ -167,6 +181,7 @@ class Invocation:
         """Each undo is a step of its own. An invocation makes several, as finding them reads every effect."""
         effects = read_effects(self.thread.backend.store, self.thread.part, self.run_number)
         left = [each for each in effects if undo.needs_undo(each)]
+        self._undoing = left[::-1]
         for allowed in reversed(range(_UNDOS_PER_INVOCATION)):
             try:
                 driver = ASYNC if left and undo.is_awaited(left[-1]) else SYNC
