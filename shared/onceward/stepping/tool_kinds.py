@@ -6,7 +6,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from enum import Enum
-from functools import cache
+from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -62,7 +62,29 @@ def _mcp_hints(tool: BaseTool) -> dict[str, Any] | None:
     adapted = any(
         isinstance(each, FunctionType) and str(each.__module__).startswith(_MCP_MODULES) for each in parts
     )
-    return metadata if adapted or "readOnlyHint" in metadata else None
+    if adapted or "readOnlyHint" in metadata:
+        return metadata
+    if (listed := _mcp_listing(tool)) is None:
+        return None
+    return dict(listed.annotations or {})
+
+
+def _mcp_listing(tool: BaseTool) -> Any:
+    """The server's description of this tool, which a project's own adapter keeps so as to call it by name."""
+    if (types := sys.modules.get("mcp.types")) is None:
+        return None
+    parts, seen = list(vars(tool).values()), set()
+    while parts:
+        if id(part := parts.pop()) in seen:
+            continue
+        seen.add(id(part))
+        if isinstance(part, types.Tool) and tool.name.endswith(part.name):  # it may have gained a prefix
+            return part
+        if isinstance(part, FunctionType):
+            parts += [*closure(part), *(part.__defaults__ or ()), *(part.__kwdefaults__ or {}).values()]
+        elif isinstance(part, partial):
+            parts += [part.func, *part.args, *part.keywords.values()]
+    return None
 
 
 _approvals: WeakKeyDictionary[Any, frozenset[str]] = WeakKeyDictionary()
