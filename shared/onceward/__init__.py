@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from onceward.app import App as App
     from onceward.effects.decorator import effect as effect
-    from onceward.effects.decorator import idempotency_key as idempotency_key
+    from onceward.effects.this_call import idempotency_key as idempotency_key
+    from onceward.effects.this_call import sent_at as sent_at
     from onceward.errors import NotApplied as NotApplied
     from onceward.errors import OncewardError as OncewardError
     from onceward.heal import Unhealed as Unhealed
@@ -31,10 +32,11 @@ _HOMES = {
     "Unit": "heal",
     "effect": "effects.decorator",
     "healing": "heal",
-    "idempotency_key": "effects.decorator",
+    "idempotency_key": "effects.this_call",
     "interrupt": "stepping.waits",
     "open_store": "state.memory.store",
     "reading_for": "state.codec",
+    "sent_at": "effects.this_call",
     "sleep": "stepping.waits",
     "storable": "state.codec",
 }

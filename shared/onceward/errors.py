@@ -46,6 +46,8 @@ class NotApplied(Exception):
     """
 
     effect_id: str | None = None
+    response: Any = None
+    """The HTTP response, if the refusal is a 4xx."""
 
     def __init__(self, reason: str = "", *, retryable: bool = False) -> None:
         super().__init__(reason)

@@ -226,12 +226,6 @@ def test_a_result_that_the_node_changes_is_replayed_as_it_was(rig):
     assert rig.run(logging(node)).values["log"] == [{"items": [1, 2]}]
 
 
-def test_a_result_that_cannot_be_stored_goes_to_a_person(rig, provider):
-    send = onceward.effect(idempotent=True)(lambda: (provider.call("A"), iter([])))
-    assert "it returned, but" in rig.run(logging(send)).error
-    assert provider.applied == ["A"]
-
-
 def response(library, status):
     headers = {"content-type": "application/json; charset=utf-8", "set-cookie": "secret"}
     if library is httpx:

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import onceward
-from onceward.effects.decorator import declared
+from onceward.effects.spec import declared
 from onceward.errors import Refused
 
 SOURCE = "import onceward\n@onceward.effect(key=str)\ndef charge(order): ...\n"

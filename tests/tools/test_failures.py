@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 from onceward.effects.failures import SendStatus, send_status
 from tests.tools.parts import answered
 
-NOT_SENT, UNKNOWN, OTHER = SendStatus
+NOT_SENT, REFUSED, UNKNOWN, OTHER = SendStatus
 
 
 class Misbehaving(BaseHTTPRequestHandler):
@@ -68,8 +68,8 @@ CLIENTS = {
     "openai": with_openai,
     "urllib": with_urllib,
 }
-EXPECTED = {"refuses": NOT_SENT, "429": NOT_SENT, "400": OTHER, "402": OTHER}
-EXPECTED |= dict.fromkeys(["hangs", "drops", "cuts", "408", "500", "503"], UNKNOWN)
+EXPECTED = {"refuses": NOT_SENT, "429": NOT_SENT, "401": NOT_SENT, "400": REFUSED, "402": REFUSED}
+EXPECTED |= dict.fromkeys(["hangs", "drops", "cuts", "408", "409", "500", "503"], UNKNOWN)
 
 
 def raised(function, *args):

@@ -12,6 +12,7 @@ from onceward.effects.model import MEMO, EffectRecord, effects_in, journal_prefi
 from onceward.storage.envelope import pack
 from onceward.storage.ports import KeyRange, Row, Store, new_version
 
+TAKEN = "taken-"
 _BRANCHES_KEPT = 100
 
 
@@ -34,7 +35,7 @@ def with_branch(branches: Sequence[Branch], new: Branch) -> list[Branch]:
 
 def taken_row(part: str, record: EffectRecord) -> Row:
     """Says that the thread's state shows this effect after all. Inserting it twice is a conflict."""
-    key = f"{journal_prefix(record.run, record.step)}{MEMO}taken-{record.id}"
+    key = f"{journal_prefix(record.run, record.step)}{MEMO}{TAKEN}{record.id}"
     return Row(part, key, pack(b""), new_version())
 
 

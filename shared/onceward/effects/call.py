@@ -12,20 +12,25 @@ from msgspec.structs import replace
 from onceward import telemetry
 from onceward.effects import results
 from onceward.effects.arguments import steady
+from onceward.effects.business_keys import KeyClaim, ToolKey, key_mark, key_part
+from onceward.effects.failures import SendStatus, http_refusal, meaning_of
 from onceward.effects.journal import under
-from onceward.effects.model import EffectRecord, digest
-from onceward.effects.other_calls import claim_key, take_abandoned
+from onceward.effects.model import EffectRecord
+from onceward.effects.other_calls import take_abandoned
+from onceward.effects.own_loops import call_site
 from onceward.effects.position import Position, diverged, here, in_doubt, require_hooks
 from onceward.effects.spec import EffectSpec
-from onceward.errors import Fatal, Halt, LeaseLost, NotApplied, OncewardError, Postponed, Unstorable
+from onceward.effects.this_call import OutsideRun, about
+from onceward.effects.traits import assigned_by, differences, traits_of, unchanged
+from onceward.effects.tries import under_way
+from onceward.errors import Halt, LeaseLost, NotApplied, OncewardError, Postponed, Unstorable
 from onceward.state.codec import encode, fingerprint
-from onceward.storage.layout import BUSINESS_KEYS
-from onceward.storage.ports import Conflict, Unavailable
+from onceward.storage.ports import Conflict, Mutation, Unavailable
 from onceward.storage.transactions import attempts
 from onceward.util.bridge import Bridge
+from onceward.util.redaction import learn
 from onceward.util.text import describe, storable
 
-current_key: ContextVar[str | None] = ContextVar("onceward_key", default=None)
 Send = Callable[[], Awaitable[Any]]
 sender: ContextVar[Callable[[EffectSpec, EffectRecord, Send], Awaitable[Any]]] = ContextVar(
     "onceward_sender", default=lambda spec, record, send: send()
@@ -34,14 +39,15 @@ sender: ContextVar[Callable[[EffectSpec, EffectRecord, Send], Awaitable[Any]]] =
 
 _MEET_SECONDS = 2.0
 _CLAIM_TRIES = 8
+_WIDEST_GAP = 32
 
 
 class Unknown(OncewardError):
     """A send ended unknown, and the next attempt can settle it."""
 
 
-class OutsideRun(Fatal):
-    """An effect was called where nothing could be promised about it."""
+class Repeated(OncewardError):
+    """The user's own loop made an applied call again. The next attempt replays the first."""
 
 
 def current_position(spec: EffectSpec) -> Position:
@@ -67,23 +73,47 @@ class EffectCall:
         kwargs: Mapping[str, Any],
         identity: Mapping[str, Any],
         business_key: Any = None,
+        receiver: Any = None,
     ) -> None:
+        """`receiver` is the function bound to its object, if the call gives it one."""
         position = current_position(spec)
         self.spec, self.position, self.bridge, self.args, self.kwargs = spec, position, bridge, args, kwargs
         self.task, self.journal, self.clock = position.task, position.task.journal, position.backend.clock
         self.label = spec.name.rpartition(".")[2]
+        learn([identity, getattr(args[0], "__dict__", None) if args else None])  # its errors may repeat them
         what = f"the arguments of {self.label}"
         self.arguments = encode(dict(identity), name=what)
         self.fingerprint = fingerprint(steady(dict(identity)), name=what)
-        self.id = position.identify("effect", spec.name, self.fingerprint)
+        self._receiver = spec.function if receiver is None else receiver
+        assigned = assigned_by(spec.function)
+        self.traits = {name: mark for name, mark in traits_of(self._receiver).items() if name not in assigned}
+        self.what = "effect", spec.name, self.fingerprint
+        self.number = self._take_number()
+        self.id = position.id_of(self.what, self.number)
         self._intending = threading.Lock()
         self._intent: EffectRecord | None = None
         self._withdrawn = False
-        self.business = ""
-        if business_key is not None:
-            self.business = BUSINESS_KEYS + digest(
-                spec.name, fingerprint(business_key, name=f"the key of {self.label}")
-            )
+        self._tool_key: ToolKey | None = position.tool_key
+        self._key = None if business_key is None else key_mark(business_key, spec.name)
+        if self._key is None and self._tool_key and self._tool_key.is_source(spec):
+            self._key = self._tool_key.mark
+        self.business = key_part(spec.name, self._key) if self._key else ""
+        self._site = position.sites[self.id] = call_site(position.runner)
+
+    def _take_number(self) -> int:
+        """Equal calls are numbered in turn, but none takes the number of another receiver's record."""
+        position, unused = self.position, []
+        with self.journal.lock:
+            for number in position.free(self.what):
+                record = self.journal.records.get(position.id_of(self.what, number))
+                if record and not differences(record.traits, self.traits):
+                    return position.take(self.what, number)
+                if record is None:
+                    unused.append(number)
+                    # Calls that ran side by side may have left a gap, with this one's record beyond it.
+                    if not (self.traits and self.task.ahead) or len(unused) > _WIDEST_GAP:
+                        break
+            return position.take(self.what, unused[0])
 
     async def perform(self) -> Any:
         async with self.position.calling(self.id, self.bridge):
@@ -112,16 +142,21 @@ class EffectCall:
                 kept = [r for r in self.task.records_ahead() if r.kept and r.name == self.spec.name]
                 record = min(kept, key=lambda r: (r.path != self.position.path, r.order), default=record)
             self.task.ahead.discard(record.id if record else self.id)
+            for attempt in under_way.get():
+                attempt.effects.add(record.id if record else self.id)
         return record
 
     def _replay(self, record: EffectRecord) -> Any:
         self._skip_body(record)
-        if record.state == "not_applied":
-            raise self._tagged(NotApplied(record.reason, retryable=record.retryable), record)
         try:
-            return results.restore(record.result, f"the result of {self.label}")
+            result = results.restore(record.result, f"the result of {self.label}") if record.result else None
         except Unstorable as error:
             self.position.block(error)
+        if record.state == "not_applied":
+            refusal = NotApplied(record.reason, retryable=record.retryable)
+            refusal.response = result
+            raise self._tagged(refusal, record)
+        return result
 
     def _skip_body(self, record: EffectRecord) -> None:
         """A replay does not run the body, so it will not come by the effects that the body called."""
@@ -142,16 +177,20 @@ class EffectCall:
         if self.spec.lookup is None:
             self._give_up(record, "its key has expired" if lifetime else "its receiver cannot be asked")
         try:
-            found = await self.bridge.call(self.spec.lookup, *self.args, **self.kwargs)
+            with about(record) as told:
+                found = await self.bridge.call(self.spec.lookup, *self.args, **self.kwargs)
         except BaseException as error:
             self._block(Unknown(f"the look-up for {self.label} failed: {describe(error)}"), error)
         if found is not None:
-            if results.library_of(found) or _is_empty(found):  # either could mean "not found"
+            if results.status_of(found) or _is_empty(found):  # either could mean "not found"
                 self._give_up(
                     record, f"its look-up must return the result or None, not this {type(found).__name__}"
                 )
+            result = self._result(record, found)
+            if not told.asked and any(each.result == result for each in self._earlier()):
+                self._give_up(record, "its look-up found the result of an earlier, equal call")
             telemetry.count("onceward_duplicates_suppressed_total", node=self.task.node)
-            return self.journal.update(replace(record, state="applied", result=self._result(record, found)))
+            return self.journal.update(replace(record, state="applied", result=result))
         if self.spec.settle_after is None:
             self._give_up(record, "its look-up found nothing, and it declares no settle_after")
         # Judged by the time before the look-up: the request could land while that is under way.
@@ -161,6 +200,7 @@ class EffectCall:
 
     async def _send(self, old: EffectRecord | None) -> Any:
         if old is None or not old.in_doubt:
+            self._refuse_own_retry()
             await self._await_replay(old.id if old else self.id)
         try:
             record = await self.bridge.blocking(self._intend, old)
@@ -170,21 +210,40 @@ class EffectCall:
         if record.state == "applied":
             return self._replay(record)
         again = old is not None and old.in_doubt
-        token = current_key.set(record.key)
         try:
-            with self._body(record.id) as body, telemetry.span("effect", effect=self.label):
+            with about(record), self._body(record.id) as body, telemetry.span("effect", effect=self.label):
                 value = await sender.get()(self.spec, record, self._call)
             if body.halt:  # of an effect inside it, and swallowed
                 raise body.halt
-            if results.says_nothing(value, again=again):
-                raise Unknown(f"the receiver answered {value.status_code}")
+            if (status := results.status_of(value) or 0) >= 400:
+                raise _error_for(status, value, again=again)
             result = self._result(record, value)
         except BaseException as error:
-            await self._failed(record, error, again=again)
-        finally:
-            current_key.reset(token)
-        await self._land(replace(record, state="applied", result=result))
+            await self._failed(self._afterwards(record), error, again=again)
+        await self._land(replace(self._afterwards(record), state="applied", result=result))
         return value
+
+    def _afterwards(self, record: EffectRecord) -> EffectRecord:
+        return replace(record, traits=unchanged(record.traits, traits_of(self._receiver)))
+
+    def _earlier(self) -> list[EffectRecord]:
+        """The applied calls that this attempt has made here, and that this one is equal to."""
+        with self.journal.lock:
+            numbers = sorted(self.position.taken(self.what))[-_WIDEST_GAP:]
+            records = [self.journal.records.get(self.position.id_of(self.what, n)) for n in numbers]
+        applied = [each for each in records if each and each.state == "applied"]
+        return [each for each in applied if not differences(each.traits, self.traits)]
+
+    def _refuse_own_retry(self) -> None:
+        sites = [] if self.business else [self.position.sites.get(each.id) for each in self._earlier()]
+        if any(site and self._site.repeats(site) for site in sites):
+            self.position.block(
+                Repeated(
+                    f"{self.label} had happened, and what looks like a retry loop called it again with the "
+                    "same arguments. Nothing new was sent. Move it out of the loop, or if two calls are "
+                    "meant, give them different arguments"
+                )
+            )
 
     async def _call(self) -> Any:
         return await self.bridge.call(self.spec.function, *self.args, **self.kwargs)
@@ -202,15 +261,21 @@ class EffectCall:
 
     async def _failed(self, record: EffectRecord, error: BaseException, *, again: bool) -> NoReturn:
         """Store what the body's error says. `again` means that an earlier send is still in doubt."""
-        if not isinstance(error, (NotApplied, *self.spec.not_applied)):
+        refusal = error if isinstance(error, NotApplied) else http_refusal(error)
+        if not isinstance(error, NotApplied) and isinstance(error, self.spec.not_applied):
+            refusal = NotApplied(describe(error), retryable=True)
+        if refusal is None:
             self._doubt(record, error)
-        refusal = error if isinstance(error, NotApplied) else NotApplied(describe(error), retryable=True)
         if refusal.effect_id:  # that of an effect inside this one
             refusal = NotApplied(str(refusal), retryable=refusal.retryable)
-        if again and refusal.retryable:  # that this send failed says nothing about the one before
+        # That this send failed says nothing about the one before, unless the function itself says so.
+        if again and (refusal.retryable or not isinstance(error, NotApplied)):
             self._doubt(record, error)
-        reason = storable(str(refusal))
-        await self._land(replace(record, state="not_applied", reason=reason, retryable=refusal.retryable))
+        record = replace(record, state="not_applied", reason=storable(str(refusal)))
+        if results.library_of(refusal.response):
+            with suppress(Exception):  # a streamed response may have been closed unread
+                record = replace(record, result=self._result(record, refusal.response))
+        await self._land(replace(record, retryable=refusal.retryable))
         raise self._tagged(refusal, record) from (error.__cause__ if refusal is error else error)
 
     async def _await_replay(self, effect: str) -> None:
@@ -218,11 +283,14 @@ class EffectCall:
         began = self.clock.now()
         while unmet := [record for record in self.task.unmet() if not self._is_inside(record, effect)]:
             if self.clock.now() - began > _MEET_SECONDS + 2 * max(record.reached_after for record in unmet):
-                self.position.block(
-                    diverged(unmet, f"it now calls {self.label} with other arguments or first")
-                )
+                self.position.block(diverged(unmet, f"it now calls {self.label} {self._unlike(unmet)}"))
             await self.bridge.sleep(self.clock, 0.02)
             self.position.check()
+
+    def _unlike(self, unmet: list[EffectRecord]) -> str:
+        equal = (each for each in unmet if (each.name, each.fingerprint) == self.what[1:])
+        other = next((differences(each.traits, self.traits) for each in equal), None)
+        return f"for another receiver ({', '.join(other)})" if other else "with other arguments or first"
 
     def _intend(self, old: EffectRecord | None) -> EffectRecord:
         with self._intending:
@@ -247,11 +315,16 @@ class EffectCall:
                 draft = self._draft(old)
                 if not (old and old.in_doubt) and (taken := take_abandoned(draft, self.position)):
                     return taken
-                record, claim = claim_key(draft, self.fingerprint, self.position)
-                if record.state == "applied":
-                    return self.journal.update(record)
-                self.journal.intend(record, claim)
-                return record
+                claim: list[Mutation] = []
+                if self._key and draft.business and not draft.claim:
+                    draft, claim = KeyClaim(self.spec, self._key, self.position, self._tool_key).take(draft)
+                if draft.state != "applied":
+                    self.journal.intend(draft, claim)
+                elif claim:
+                    self.journal.store(draft, claim)
+                else:
+                    self.journal.update(draft)
+                return draft
         raise AssertionError("the attempts end by raising")
 
     def _withdraw(self, old: EffectRecord | None) -> None:
@@ -286,6 +359,7 @@ class EffectCall:
             business=self.business,
             fingerprint=self.fingerprint,
             tool=self.spec.tool,
+            traits=self.traits,
             overruled=old.overruled if old else 0,
         )
 
@@ -328,6 +402,15 @@ class EffectCall:
         """Lets the task tell, if it fails, that this call is why."""
         vars(refusal)["effect_id"] = record.id
         return refusal
+
+
+def _error_for(status: int, response: Any, *, again: bool) -> Exception:
+    said, meaning = f"the receiver answered {status}", meaning_of(status)
+    if again or meaning is SendStatus.UNKNOWN:
+        return Unknown(said)
+    refusal = NotApplied(said, retryable=meaning is SendStatus.NOT_SENT)
+    refusal.response = response
+    return refusal
 
 
 def _is_empty(value: Any) -> bool:

@@ -2,18 +2,19 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import update_wrapper
 from pathlib import Path
+from types import MethodType
 from typing import Any, ParamSpec, Protocol, TypedDict, TypeVar, Unpack, cast, overload
 
 from langchain_core.tools import BaseTool, StructuredTool, ToolException
 
 from onceward.effects import tools
 from onceward.effects.arguments import Identity
-from onceward.effects.call import EffectCall, OutsideRun, current_key
-from onceward.effects.spec import EffectSpec
+from onceward.effects.call import EffectCall
+from onceward.effects.spec import EffectSpec, declared
 from onceward.errors import NotApplied, Refused
 from onceward.graphs.loader import dotted
 from onceward.util.bridge import AWAITED, INLINE, Bridge, finish, is_async
@@ -22,9 +23,6 @@ from onceward.util.durations import seconds
 P = ParamSpec("P")
 R = TypeVar("R")
 R_co = TypeVar("R_co", covariant=True)
-
-declared: dict[str, EffectSpec] = {}
-"""The imported effects that have a business key or an undo. A roll-back finds each undo here."""
 
 
 class Effect(Protocol[P, R_co]):
@@ -50,6 +48,7 @@ class _Options(TypedDict, total=False):
     key: Callable[..., Any] | None
     undo: Callable[..., Any] | None
     name: str | None
+    formerly: Sequence[str] | None
 
 
 @overload
@@ -70,20 +69,25 @@ def effect(
     key: Callable[..., Any] | None = None,
     undo: Callable[..., Any] | None = None,
     name: str | None = None,
+    formerly: Sequence[str] | None = None,
 ) -> Any:
     """Make a function's call happen once, or reach a person. Given a LangChain tool, it returns a tool.
 
     Args:
         idempotent: The receiver honours `idempotency_key()`, for `key_lifetime`.
-        lookup: Takes the same arguments; returns the result if the call happened, else None.
+        lookup: Takes the same arguments; returns the result if this very call happened, else None.
+            It can use `idempotency_key()` and `sent_at()`.
         settle_after: How long after a send an empty look-up proves that it did not happen.
         not_applied: Exceptions that prove the call did not happen. They become a retryable `NotApplied`.
         key: Takes the same arguments; returns a business key. The call happens once per key, across runs.
         undo: Takes the same arguments, and `result` if it names one. A roll-back calls it.
         name: Keeps the effect's records and business keys when the function is moved or renamed.
+        formerly: The names that it had before, whose business keys and undos still count.
     """
     if settle_after is not None and lookup is None:
         raise Refused("settle_after needs a lookup")
+    if isinstance(formerly, str):
+        raise Refused("formerly must be a list of names")
     certain = not_applied if isinstance(not_applied, tuple) else (not_applied,)
     for kind in certain:
         if _includes_silence(kind):
@@ -113,6 +117,7 @@ def effect(
             undo if undo is None or hasattr(undo, "__onceward_effect__") else effect(undo),
             key,
             tool=tool is not None,
+            formerly=None if formerly is None else tuple(formerly),
         )
         if key or undo:
             rival = _home(declared[spec.name].function) if spec.name in declared else None
@@ -122,14 +127,6 @@ def effect(
         return tools.declare(tool, spec) if tool else _wrap(spec)
 
     return declare(function) if function else declare
-
-
-def idempotency_key() -> str:
-    """The key of the effect that is running: the same on every retry, and different for every other call."""
-    key = current_key.get()
-    if key is None:
-        raise OutsideRun("idempotency_key() works only inside an effect")
-    return key
 
 
 def _includes_silence(kind: type[BaseException]) -> bool:
@@ -160,12 +157,13 @@ def _name_of(function: Callable[..., Any]) -> str:
 
 
 def _wrap(spec: EffectSpec) -> Any:
-    identity = Identity(spec.function)
+    identity, is_method = Identity(spec.function), _takes_self(spec.function)
 
     async def run(bridge: Bridge, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = identity.of(args, kwargs)
         key = spec.business_key(lambda key: identity.apply(key, args, kwargs))
-        return await EffectCall(spec, bridge, args, kwargs, arguments, key).perform()
+        receiver = MethodType(spec.function, args[0]) if is_method and args else None
+        return await EffectCall(spec, bridge, args, kwargs, arguments, key, receiver).perform()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return finish(run(INLINE, args, kwargs))

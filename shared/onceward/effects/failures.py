@@ -4,17 +4,24 @@ Classes are recognised by name, so that no client has to be installed or importe
 clients which copy each other's names (httpx and httpcore; openai, anthropic and stripe) are all covered.
 """
 
+import inspect
+import traceback
 from collections.abc import Iterator
 from enum import Enum
+
+from onceward.errors import NotApplied
+from onceward.util.text import describe
 
 
 class SendStatus(Enum):
     NOT_SENT = "not_sent"
-    """The receiver never acted on it: no connection was made, or it answered 429."""
+    """The receiver never acted on it: no connection was made, or it answered 401, 403, 425 or 429."""
+    REFUSED = "refused"
+    """The receiver's verdict on this request: any 4xx that is neither of the others."""
     UNKNOWN = "unknown"
-    """It may have been applied: a timeout, a lost connection or a 5xx."""
+    """It may have been applied: a timeout, a lost connection, a 5xx, a 408, a 409 or a 499."""
     OTHER = "other"
-    """Any other error, such as a 400 or a bug."""
+    """Any other error, such as a bug."""
 
 
 # The operating system made no connection.
@@ -54,13 +61,47 @@ _LOW_LEVEL = {"builtins", "ssl", "anyio"}
 _MCP_ERRORS = {"McpError", "MCPError"}
 # A timeout (as two versions of the SDK number it), a closed connection, and the server's internal error.
 _MCP_UNKNOWN = {408, -32001, -32000, -32603}
-_HTTP_UNKNOWN = {408, 499}
+_HTTP_UNKNOWN = {408, 409, 499}  # a receiver answers 409 while it still works on the first request
+_HTTP_NOT_SENT = {401, 403, 425, 429}
 _DEEPEST = 50
 
 
 def send_status(error: BaseException) -> SendStatus:
     """Judges the error with all that it wraps. One unknown outcome among them makes the whole unknown."""
     return _judge(error, connecting=False, above=())
+
+
+def meaning_of(status: int) -> SendStatus:
+    """What an HTTP error status says."""
+    if status >= 500 or status in _HTTP_UNKNOWN:
+        return SendStatus.UNKNOWN
+    return SendStatus.NOT_SENT if status in _HTTP_NOT_SENT else SendStatus.REFUSED
+
+
+def http_refusal(error: BaseException) -> NotApplied | None:
+    """The refusal that an exception stands for, if it carries a 4xx and nothing casts doubt on that."""
+    carrier = next((each for each in (error, *_wrapped(error)) if http_status(each)), None)
+    sent = send_status(error)
+    if carrier is None or sent not in (SendStatus.NOT_SENT, SendStatus.REFUSED):
+        return None
+    refusal = NotApplied(describe(error), retryable=sent is SendStatus.NOT_SENT)
+    refusal.response = _attribute(carrier, "response")
+    return refusal
+
+
+def refused_as_sync(error: BaseException, method: str | None = None) -> bool:
+    """Whether a method refused to run because only its async twin is written, going by what raised.
+
+    With `method`, no other counts. A tool whose `_run` refused has done nothing yet.
+    """
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    if not frames or not isinstance(error, NotImplementedError):
+        return False
+    # LangChain pairs `invoke` with `ainvoke`, `_run` with `_arun`, and so on.
+    name, owner = frames[-1].f_code.co_name, frames[-1].f_locals.get("self")
+    stem = name.lstrip("_")
+    twin = getattr(type(owner), name.removesuffix(stem) + "a" + stem, None)
+    return method in (None, name) and (inspect.iscoroutinefunction(twin) or inspect.isasyncgenfunction(twin))
 
 
 def http_status(error: BaseException) -> int | None:
@@ -95,6 +136,8 @@ def _judge(error: BaseException, *, connecting: bool, above: tuple[int, ...]) ->
         return SendStatus.UNKNOWN
     if own is SendStatus.NOT_SENT or (own is None and beneath == {SendStatus.NOT_SENT}):
         return SendStatus.NOT_SENT
+    if own is SendStatus.REFUSED or (own is None and beneath == {SendStatus.REFUSED}):
+        return SendStatus.REFUSED
     return SendStatus.UNKNOWN if own is None and names & _EITHER and not connecting else SendStatus.OTHER
 
 
@@ -104,9 +147,7 @@ def _own_status(error: BaseException, names: set[str]) -> SendStatus | None:
         code = _attribute(_attribute(error, "error"), "code")
         return SendStatus.UNKNOWN if code in _MCP_UNKNOWN else SendStatus.OTHER
     if status := http_status(error):
-        if status == 429:
-            return SendStatus.NOT_SENT
-        return SendStatus.UNKNOWN if status >= 500 or status in _HTTP_UNKNOWN else SendStatus.OTHER
+        return meaning_of(status)
     if names & (_REFUSED | _CONNECTING):
         return SendStatus.NOT_SENT
     if names & _LOST or (not names & _EITHER and any("Timeout" in name for name in names)):

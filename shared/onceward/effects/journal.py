@@ -5,9 +5,10 @@ import threading
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
+from msgspec import msgpack
 from msgspec.structs import replace
 
-from onceward.effects.abandoned import AbandonedEffects
+from onceward.effects.abandoned import AbandonedEffects, taken_row
 from onceward.effects.model import (
     LATE,
     MEMO,
@@ -22,6 +23,9 @@ from onceward.errors import LeaseLost
 from onceward.storage.envelope import pack, unpack
 from onceward.storage.layout import NOTES
 from onceward.storage.ports import Backend, Delete, KeyRange, Mutation, Put, Row, Swap, new_version
+
+ORIGIN = "origin"
+"""The memo that names the step which this one continues."""
 
 
 def note_row(part: str, run: int, at: float, kind: str, **fields: Any) -> Row:
@@ -72,6 +76,12 @@ class Journal:
     def used(self) -> bool:
         return bool(self.records or self.memos)
 
+    @property
+    def origin(self) -> tuple[str, int]:
+        """The run id and the step from which the ids of its calls derive."""
+        data = self.memos.get(ORIGIN)
+        return msgpack.decode(data, type=tuple[str, int]) if data else (self.run_id, self.step)
+
     def of_task(self, task: str) -> list[EffectRecord]:
         return self.within((task,))
 
@@ -85,6 +95,9 @@ class Journal:
             for record in self.of_task(task):
                 if record.claim and not record.in_doubt:
                     self.update(record)
+                if record.copy_of:  # this task will meet it, so the original can stand for no later call
+                    original = replace(record, run=record.copy_of[0], step=record.copy_of[1])
+                    self._waiting.append(Put(taken_row(self.part, original)._replace(version=0)))
 
     def next_order(self) -> int:
         with self.lock:

@@ -34,7 +34,8 @@ Path = tuple[str, ...]
 EffectState = Literal["sending", "unknown", "applied", "not_applied", "undone"]
 
 EFFECT, LATE, MEMO = "e", "l", "m"
-_OUTCOME = ("state", "result", "reason", "retryable", "released")
+KEY = "key"
+_OUTCOME = ("state", "result", "reason", "retryable", "released", "traits")
 
 
 def digest(*parts: object) -> str:
@@ -90,6 +91,10 @@ class EffectRecord(Struct, frozen=True, omit_defaults=True):
     """The call is that of a LangChain tool."""
     overruled: int = 0
     """A person has seen what this many sends reported, and said otherwise."""
+    traits: dict[str, str] = {}
+    """Those of its receiver. A replay must have the same."""
+    copy_of: tuple[int, int] | None = None
+    """The run and step that made the call, if this run continues that step."""
 
     @property
     def awaited(self) -> bool:
@@ -116,15 +121,16 @@ class KeyRecord(Struct, frozen=True):
     effect: str
     since: float
     result: bytes = b""
+    traits: dict[str, str] = {}
 
 
 def write_key(business: str, key: KeyRecord, was: int) -> Insert | Swap:
-    row = Row(business, "key", pack(key), new_version())
+    row = Row(business, KEY, pack(key), new_version())
     return Swap(row, was) if was else Insert(row)
 
 
 def read_key(store: Store, business: str) -> tuple[KeyRecord | None, int]:
-    rows = store.read([KeyRange(business, "key")])
+    rows = store.read([KeyRange(business, KEY)])
     return (unpack(rows[0].value, KeyRecord), rows[0].version) if rows else (None, 0)
 
 
@@ -143,6 +149,7 @@ def conclude(part: str, record: EffectRecord) -> tuple[EffectRecord, list[Mutati
         record.id,
         record.first_sent_at,
         record.result if applied else b"",
+        record.traits if applied else {},
     )
     return replace(record, claim=0), [write_key(record.business, key, record.claim)]
 

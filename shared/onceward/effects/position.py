@@ -1,17 +1,20 @@
 """Where in a run the code now running is. A position is the same on every replay, so keys derive from it."""
 
 import threading
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Collection, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from itertools import count
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from onceward.effects.journal import Journal, under
 from onceward.effects.model import EffectRecord, Path, digest
+from onceward.effects.own_loops import CallSite, runner
+from onceward.effects.tries import Try, under_way
 from onceward.errors import Fatal, Halt, Postponed, causes, make_final, why_final
 from onceward.state.codec import decode, encode, fingerprint
 from onceward.storage.ports import Backend
@@ -86,6 +89,8 @@ class RootTask:
     """The same for tool calls."""
     failed_tools: set[str] = field(default_factory=set)
     """The records and memos of tool calls that failed in this attempt, which the graph's retries run."""
+    failed_calls: dict[Path, Exception] = field(default_factory=dict)
+    """The tool calls that failed after an effect and have not been replayed, each with why the task stops."""
 
     def __post_init__(self) -> None:
         self.journal.take_up(self.name)
@@ -147,6 +152,10 @@ class Position:
         self.over = False
         self.tool_call: str | None = None
         """If this is a tool call of a ToolNode, the name that the model asked for."""
+        self.failed_tries: dict[str, Try] = {}
+        """By tool, the last try here if it failed. Middleware may try the tool again."""
+        self.tool_error: Exception | None = None
+        """What the latest tool here raised, before anything turned that into a message."""
         self.effect: str | None = None
         """Set while this is the body of that effect."""
         self.failures_inside: list[Exception] = []
@@ -157,24 +166,46 @@ class Position:
         """By prompt, the journalled model replies that this attempt has not been given yet."""
         self.unsaved_replies: list[str] = []
         """The keys in `task.replies` of the replies that models gave here."""
-        self._counts: dict[object, int] = {}
-        self._failed: dict[str, set[str]] = {}
+        self.sites: dict[str, CallSite] = {}
+        """Where in the user's code each effect that was called here was called."""
+        self.runner: Any = None
+        self.tool_key: Any = None
+        """The `ToolKey`, if this is where a healing tool calls one of its sources."""
+        self._taken: dict[object, set[int]] = {}
+        self._lowest: dict[object, int] = {}
+        """No number below this is free."""
 
     def nth(self, *what: object) -> int:
-        """How many times this attempt has asked before."""
+        """How many times this attempt has asked before, leaving out the tries that are being replayed."""
         with self.task.journal.lock:
-            count = self._counts.get(what, 0)
-            self._counts[what] = count + 1
-        return count
+            return self.take(what, next(self.free(what)))
 
-    def uncount(self, *what: object) -> None:
-        """Take back the last `nth`, so that the next one gets its number."""
+    def free(self, what: tuple[object, ...]) -> Iterator[int]:
+        taken = self._taken.setdefault(what, set())
+        while self._lowest.setdefault(what, 0) in taken:
+            self._lowest[what] += 1
+        return (number for number in count(self._lowest[what]) if number not in taken)
+
+    def taken(self, what: tuple[object, ...]) -> Collection[int]:
+        return self._taken.get(what, ())
+
+    def take(self, what: tuple[object, ...], number: int) -> int:
         with self.task.journal.lock:
-            self._counts[what] -= 1
+            self._taken.setdefault(what, set()).add(number)
+            for attempt in under_way.get():
+                attempt.numbers.append((self, what, number))
+        return number
+
+    def give_back(self, what: tuple[object, ...], number: int) -> None:
+        with self.task.journal.lock:
+            self._taken[what].discard(number)
+            self._lowest[what] = min(self._lowest.get(what, 0), number)
+
+    def id_of(self, what: tuple[object, ...], number: int) -> str:
+        return digest(*self.task.journal.origin, self.path, what, number)
 
     def identify(self, *what: object) -> str:
-        journal = self.task.journal
-        return digest(journal.run_id, journal.step, self.path, what, self.nth(*what))
+        return self.id_of(what, self.nth(*what))
 
     def lineage(self) -> Iterator["Position"]:
         """This position, then each one that it runs inside."""
@@ -211,16 +242,20 @@ class Position:
         task, parent = self.task, self.parent
         with task.journal.lock:  # a retry policy's next attempt is a replay too
             task.ahead.update(record.id for record in task.journal.within(self.path))
+            for path in [path for path in task.failed_calls if under(path, self.path)]:
+                del task.failed_calls[path]
         if parent:
             parent.unrepeatable.pop(self.path, None)
-        token = here.set(self)
+        token, self.runner = here.set(self), runner()
         try:
             yield
+            self.require_no_failed_call()
         except BaseException as error:
             self._forbid_retries(error)
             raise
         finally:
-            self.over = True
+            self.over, self.runner = True, None
+            self.sites.clear()
             here.reset(token)
 
     def _forbid_retries(self, error: BaseException) -> None:
@@ -236,38 +271,11 @@ class Position:
         if self.parent:
             self.parent.unrepeatable[self.path] = failure
 
-    def replays(self, tool: str) -> bool:
-        """Whether the next try of this tool is a replay."""
-        return tool in self._failed
-
-    def begin_try(self, tool: str) -> Callable[[Exception | None], None]:
-        """Middleware may try a tool again. If it failed after an effect, the next try is a replay.
-
-        Returns what to call if this try fails.
-        """
-        task, journal = self.task, self.task.journal
-
-        def met() -> set[str]:
-            return {record.id for record in journal.within(self.path)} - task.ahead
-
-        with journal.lock:
-            again = self._failed.pop(tool, set())
-            task.ahead |= again
-            counts, earlier = dict(self._counts), met()
-            replies = {prompt: list(left) for prompt, left in self.replies.items()}
-
-        def failed(error: Exception | None) -> None:
-            with journal.lock:
-                task.ahead -= again  # there may be no further try
-                made = met() - earlier
-                if not any(journal.records[effect].state == "applied" for effect in made):
-                    return
-                asked = {what: n for what, n in self._counts.items() if what == ("interrupt",)}
-                self._counts, self.replies, self._failed[tool] = counts | asked, replies, made
-                if error:
-                    task.release(error, final=False)
-
-        return failed
+    def require_no_failed_call(self) -> None:
+        """Stop if a tool call here failed after an effect. A model that is told so would ask for it again."""
+        for path, error in list(self.task.failed_calls.items()):
+            if under(path, self.path):
+                self.block(error)
 
     @asynccontextmanager
     async def calling(self, effect: str, bridge: Bridge) -> AsyncIterator[None]:

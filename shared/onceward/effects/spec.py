@@ -26,6 +26,8 @@ class EffectSpec:
     """It is a LangChain tool, whose `lookup`, `key` and `undo` take its arguments by name."""
     inferred: bool = False
     """Nobody declared it: it is a tool that is evidently consequential."""
+    formerly: tuple[str, ...] | None = None
+    """Its earlier names, whose business keys still count. None if it has not said."""
 
     @property
     def keyed(self) -> bool:
@@ -42,3 +44,13 @@ class EffectSpec:
     def key_holds(self, age: float) -> bool:
         """Whether a key that was first sent this many seconds ago may be sent again."""
         return self.key_lifetime is not None and age < self.key_lifetime * _SAFE_SHARE_OF_LIFETIME
+
+
+declared: dict[str, EffectSpec] = {}
+"""The imported effects that have a business key or an undo. A roll-back finds each undo here."""
+
+
+def declared_as(name: str) -> EffectSpec | None:
+    """The effect that has this name, or had it."""
+    renamed = (spec for spec in list(declared.values()) if name in (spec.formerly or ()))
+    return declared.get(name) or next(renamed, None)

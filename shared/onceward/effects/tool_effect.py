@@ -1,7 +1,6 @@
 """One call of a LangChain tool as an effect: what its errors mean, and how its result is stored."""
 
 import json
-import traceback
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -14,7 +13,7 @@ from msgspec.structs import replace
 
 from onceward.effects import results
 from onceward.effects.call import EffectCall
-from onceward.effects.failures import SendStatus, send_status
+from onceward.effects.failures import SendStatus, refused_as_sync, send_status
 from onceward.effects.journal import under
 from onceward.effects.model import EffectRecord
 from onceward.effects.position import Blocked, Position
@@ -34,12 +33,6 @@ def not_run_again(name: str) -> str:
     return f"the tool {name} may have acted before it failed, so it is not run again unless you retry"
 
 
-def has_no_sync_form(error: BaseException) -> bool:
-    """An async-only tool was called by the sync loop, so the step will run again on the async one."""
-    frames = [frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)]
-    return isinstance(error, NotImplementedError) and frames[-1:] == ["_run"]
-
-
 class ToolEffect(EffectCall):
     """Unlike a function that was written as an effect, a tool does not know to raise `NotApplied`."""
 
@@ -50,9 +43,10 @@ class ToolEffect(EffectCall):
         arguments: dict[str, Any],
         send: Callable[[], Awaitable[Any]],
         call_id: str | None,
+        tool: Any,
     ) -> None:
         key = spec.business_key(lambda key: key(**arguments))
-        super().__init__(spec, bridge, (), arguments, arguments, key)
+        super().__init__(spec, bridge, (), arguments, arguments, key, tool)
         self._send_tool, self._call_id = send, call_id
         self._returned = False
         self._in_tool_node = self.position.tool_call is not None and not self.position.effect
@@ -113,7 +107,7 @@ class ToolEffect(EffectCall):
             raise self._tagged(NotDone(record.reason), record) from refusal
 
     async def _failed(self, record: EffectRecord, error: BaseException, *, again: bool) -> NoReturn:
-        if self._returned:  # with a 5xx response, or with something that cannot be stored
+        if self._returned and not isinstance(error, NotApplied):  # with a response that says nothing
             self._doubt(record, error)
         if self.spec.inferred and self._stopped_itself(error):
             await self._land(replace(record, state="not_applied", retryable=True, released=True))
@@ -123,11 +117,11 @@ class ToolEffect(EffectCall):
         else:
             sent = send_status(error)
             retryable = sent is SendStatus.NOT_SENT or isinstance(error, self.spec.not_applied)
-            retryable = retryable or has_no_sync_form(error)
+            retryable = retryable or refused_as_sync(error, "_run")
             ordinary = isinstance(error, Exception if self.spec.inferred else ToolException)
             ordinary = ordinary and not (self.position.halt or isinstance(error, GraphBubbleUp))
-            refused = retryable or (ordinary and sent is SendStatus.OTHER)
-        if not refused or (again and retryable):
+            refused = retryable or sent is SendStatus.REFUSED or (ordinary and sent is SendStatus.OTHER)
+        if not refused or (again and (retryable or not isinstance(error, NotApplied))):
             self._doubt(record, error)
         if isinstance(error, NotApplied) and not self.spec.inferred:
             error, cause = NotDone(f"Not done: {error}"), error
@@ -136,7 +130,7 @@ class ToolEffect(EffectCall):
         await self._land(replace(record, state="not_applied", reason=storable(reason), retryable=retryable))
         # A further try is the same call, so that a replay meets only how the last one ended.
         self.task.failed_tools.add(record.id)
-        self.position.uncount("effect", self.spec.name, self.fingerprint)
+        self.position.give_back(self.what, self.number)
         if not retryable:
             make_final(error, not_run_again(self.label))
         raise self._tagged(error, record)
@@ -152,7 +146,7 @@ class ToolEffect(EffectCall):
 
     def _result(self, record: EffectRecord, value: Any) -> bytes:
         try:
-            return results.store(value, f"the result of {self.label}")
+            return results.store_whole(value, f"the result of {self.label}")
         except Unstorable:
             if _messages_in(value) or isinstance(value, Command):
                 return super()._result(record, value)

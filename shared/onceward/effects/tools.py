@@ -90,7 +90,7 @@ async def _invoke_whole(
     is_call = isinstance(given, dict) and given.get("type") == "tool_call"
     arguments = _arguments(tool, given["args"] if is_call else given)
     value = await ToolEffect(
-        vars(tool)[_SPEC], bridge, arguments, send, given["id"] if is_call else None
+        vars(tool)[_SPEC], bridge, arguments, send, given["id"] if is_call else None, plain
     ).perform()
     if is_call and not isinstance(value, ToolMessage | Command | list):  # from a look-up or a person
         return ToolMessage(as_text(value), tool_call_id=given["id"], name=tool.name)
@@ -101,7 +101,7 @@ def guarded(tool: BaseTool, spec: EffectSpec, tool_input: Any, call_id: str | No
     """A copy of the tool for one call with this input, which it makes as an effect."""
 
     async def perform(bridge: Bridge, send: Callable[[], Awaitable[Any]]) -> Any:
-        value = await ToolEffect(spec, bridge, _arguments(tool, tool_input), send, call_id).perform()
+        value = await ToolEffect(spec, bridge, _arguments(tool, tool_input), send, call_id, tool).perform()
         if tool.response_format == "content_and_artifact" and not isinstance(value, tuple):
             return value, None  # from a look-up or a person
         return value

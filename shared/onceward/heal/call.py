@@ -66,7 +66,7 @@ class HealingCall:
 
     async def choose(self) -> None:
         progress = self.progress
-        committed = self.sender.committed()
+        committed = self.sender.committed() or await self.sender.holder(self.bridge, self.arguments)
         if committed or progress.choice:  # a replay
             await self.bridge.blocking(self.health.refresh)
             if committed:

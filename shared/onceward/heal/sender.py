@@ -1,11 +1,17 @@
 """Sends one choice to its source, and finds out whether an effect happened on the way."""
 
+import inspect
 import json
 import sys
 from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
+from onceward.effects.arguments import Identity
+from onceward.effects.business_keys import ToolKey, key_mark, key_part
+from onceward.effects.model import read_key
+from onceward.effects.spec import EffectSpec
 from onceward.errors import Fatal
 from onceward.heal import responses
 from onceward.heal.progress import Choice, Strategy
@@ -46,6 +52,28 @@ class ChoiceSender:
                 return Choice(strategy, source, parameters, turn=turn)
         return None
 
+    async def holder(self, bridge: Bridge, arguments: Mapping[str, Any]) -> Choice | None:
+        """The backup with which any run has used the call's business key. No other source may be called."""
+        if self.position is None or len(self.spec.sources) == 1:
+            return None
+        for source, part in self._tool_key(self.spec.name, arguments).parts.items():
+            if source != self.spec.name:
+                key, _ = await bridge.blocking(read_key, self.position.backend.store, part)
+                if key and key.state != "free":
+                    return Choice("backup", source)
+        return None
+
+    def _tool_key(self, chosen: str, arguments: Mapping[str, Any]) -> ToolKey:
+        effects = {name: source for name, source in self.spec.sources.items() if source.effect}
+        marks = {
+            name: _key_mark(source, self._keywords(source, Choice("backup", name), arguments))
+            for name, source in effects.items()
+        }
+        first = next(filter(None, marks.values()), None)
+        specs: dict[str, Any] = {name: source.effect for name, source in effects.items()}
+        parts = {name: key_part(specs[name].name, mark) for name in marks if (mark := marks[name] or first)}
+        return ToolKey(self.spec.name, chosen, first, parts, specs.get(chosen))
+
     def retried_since(self, at: float) -> bool:
         """Whether an operator has retried the run since, and no later effect rests on the old outcome."""
         if self.position is None or self.position.task.unmet():
@@ -66,6 +94,8 @@ class ChoiceSender:
         if self.position:
             name = label([choice.source, choice.parameters, choice.turn])
             inner = type(self.position)(self.position.task, (*self.path, name), self.position)
+            if len(self.spec.sources) > 1:
+                inner.tool_key = self._tool_key(choice.source, arguments)
         try:
             with inner.entered() if inner else nullcontext():
                 reply = await _read(bridge, await bridge.call(source.function, **keywords))
@@ -83,6 +113,19 @@ class ChoiceSender:
         given = {k: v for k, v in arguments.items() if source.takes(k) or k not in self.spec.tunable}
         needed = {k: asked[k] for k in source.parameters if k in asked and k not in source.defaults}
         return {**needed, **given, **(self.spec.declared(choice.parameters) or choice.parameters)}
+
+
+def _key_mark(source: ToolSource, keywords: dict[str, Any]) -> bytes | None:
+    """That of the business key which this effect would have, if it were called with these."""
+    function, effect = source.function, cast(EffectSpec, source.effect)
+    args: tuple[Any, ...] = ()
+    while isinstance(function, partial):
+        args, keywords = (*function.args, *args), function.keywords | keywords
+        function = function.func
+    if inspect.ismethod(function):
+        args = (function.__self__, *args)
+    key = effect.business_key(lambda key: Identity(effect.function).apply(key, args, keywords))
+    return None if key is None else key_mark(key, effect.name)
 
 
 async def _read(bridge: Bridge, result: Any) -> SourceResponse:

@@ -149,6 +149,9 @@ class StepOwner(Protocol):
     def read_journal(self, run: int, step: int) -> Journal:
         """That of an earlier step of the thread, to be read only."""
 
+    def continue_cancelled(self) -> None:
+        """Make this step a replay of the one that a cancel cut short, if any. Raises `Postponed`."""
+
     def save_later(self, finished_step: FinishedStep) -> None:
         """Take a checkpoint from before the first node, to be stored with the next write."""
 

@@ -17,6 +17,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import PregelExecutableTask
 
+from onceward.effects.failures import refused_as_sync
 from onceward.graphs import event_loop
 from onceward.upstream import (
     AsyncBackgroundExecutor,
@@ -104,15 +105,12 @@ def asks_for_async(error: BaseException) -> bool:
     frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
     if not frames or not isinstance(error, TypeError | RuntimeError):
         return False
-    code, names = frames[-1].f_code, frames[-1].f_locals
+    names = frames[-1].f_locals
     if frames[-1].f_globals is vars(runner_module):  # sync code called an async `@task`
         return inspect.iscoroutinefunction(names.get("func"))
     owner = names.get("self")
     if isinstance(error, NotImplementedError):
-        # LangChain pairs `invoke` with `ainvoke`, `_run` with `_arun`, and so on.
-        stem = code.co_name.lstrip("_")
-        twin = getattr(type(owner), code.co_name.removesuffix(stem) + "a" + stem, None)
-        return inspect.iscoroutinefunction(twin) or inspect.isasyncgenfunction(twin)
+        return refused_as_sync(error)
     return isinstance(owner, RunnableCallable | RunnableLambda) and _async_only(owner)
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 @contextmanager
 def whole_reply(call: "PatchedCall") -> Iterator[None]:
     position = here.get()
-    reply = ModelCall(position, "whole", call.args[1], call.kwargs) if position else None
+    reply = ModelCall(position, "whole", call.args[0], call.args[1], call.kwargs) if position else None
     if reply and reply.recorded:
         call.result = ChatResult(generations=reply.recorded[0], llm_output=reply.recorded[1])
     yield
@@ -33,7 +33,7 @@ def streamed_reply(call: "PatchedCall") -> Iterator[None]:
     if position is None or not model._should_stream(async_api=call.is_async, **{**options, "stream": True}):
         yield
         return
-    reply = ModelCall(position, "chunks", model._convert_input(prompt).to_messages(), options)
+    reply = ModelCall(position, "chunks", model, model._convert_input(prompt).to_messages(), options)
     call.result = reply.recorded or None
     yield
     if not reply.recorded:

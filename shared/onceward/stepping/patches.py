@@ -15,11 +15,13 @@ from functools import cache, lru_cache, wraps
 from typing import Any, NamedTuple
 
 from langchain_core.language_models import BaseChatModel
+from langchain_core.runnables import RunnableWithFallbacks
+from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode, tool_node
 
 from onceward.effects.position import HookBypassed, hook_checks
-from onceward.stepping import model_calls, probe, subgraphs, tool_calls
+from onceward.stepping import model_calls, probe, retries, subgraphs, tool_calls
 from onceward.stepping.task_tracking import OURS, whereabouts
 from onceward.stepping.tracked_task import TrackedTask
 from onceward.upstream import CONF, runner_module
@@ -43,7 +45,7 @@ _Hook = Callable[[PatchedCall], AbstractContextManager[None]]
 class Patch(NamedTuple):
     owner: Any
     names: tuple[str, ...]
-    """The sync form, and the async one if there is one."""
+    """Its sync and async forms."""
     hook: _Hook
     probed: int = 1
     """How often the probe must call each, at least."""
@@ -75,6 +77,12 @@ PATCHES = (
     Patch(BaseTool, ("run", "arun"), tool_calls.tool_run),
     Patch(BaseChatModel, ("_generate_with_cache", "_agenerate_with_cache"), model_calls.whole_reply),
     Patch(BaseChatModel, ("stream", "astream"), model_calls.streamed_reply),
+    Patch(RunnableRetry, ("invoke", "ainvoke", "batch", "abatch"), retries.retried),
+    Patch(
+        RunnableWithFallbacks,
+        ("invoke", "ainvoke", "batch", "abatch", "stream", "astream"),
+        retries.with_fallbacks,
+    ),
 )
 
 _probing: ContextVar[list[str] | None] = ContextVar("onceward_probing", default=None)

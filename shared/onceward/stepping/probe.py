@@ -1,4 +1,4 @@
-"""A small graph that uses every patch: tasks, a tool call, and a model's whole and streamed reply."""
+"""A small graph that uses every patch: tasks, a tool call, a model's replies, retries and fallbacks."""
 
 import asyncio
 from collections.abc import Callable
@@ -8,7 +8,7 @@ from typing import Any
 
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
-from langchain_core.runnables import RunnableLambda
+from langchain_core.runnables import Runnable, RunnableLambda, RunnablePassthrough
 from langchain_core.tools import StructuredTool
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
@@ -29,6 +29,8 @@ def run(prepare: Callable[[], object]) -> None:
 
 def _run(prepare: Callable[[], object]) -> None:
     model = FakeListChatModel(responses=["."], cache=False).bind()
+    same: Runnable[Any, Any] = RunnablePassthrough()
+    retrying, falling_back = same.with_retry(), same.with_fallbacks([same])
 
     def ask(state: MessagesState) -> dict[str, Any]:
         return {"messages": [AIMessage("", tool_calls=[{"name": "probe", "args": {}, "id": "probe"}])]}
@@ -36,10 +38,19 @@ def _run(prepare: Callable[[], object]) -> None:
     def talk(state: MessagesState) -> None:
         model.invoke(".")
         list(model.stream("."))
+        for runnable in (retrying, falling_back):
+            runnable.invoke(".")
+            runnable.batch(["."])
+        list(falling_back.stream("."))
 
     async def atalk(state: MessagesState) -> None:
         await model.ainvoke(".")
         async for _ in model.astream("."):
+            pass
+        for runnable in (retrying, falling_back):
+            await runnable.ainvoke(".")
+            await runnable.abatch(["."])
+        async for _ in falling_back.astream("."):
             pass
 
     async def nothing() -> None:

@@ -14,7 +14,7 @@ from langgraph.errors import EmptyInputError, GraphInterrupt, InvalidUpdateError
 from langgraph.types import Command, PregelExecutableTask
 
 from onceward.effects.position import here
-from onceward.errors import Fatal, Unstorable
+from onceward.errors import Fatal, Postponed, Unstorable
 from onceward.state.codec import decode
 from onceward.state.frames import Changes, Snapshot
 from onceward.state.snapshot import (
@@ -112,6 +112,8 @@ class _Stepper:
             )
         except Exception as error:
             unfinished = UnfinishedStep(error=error, suspended=self.owner.suspended)
+        except Postponed as wait:
+            unfinished = UnfinishedStep(suspended=self.owner.suspended, postponed=wait, wake_at=wait.until)
         finally:
             if self.loop is not None:  # waits for any task that is still running
                 await self.settle(getattr(self.loop, self.driver.exit)(Stopped, Stopped(), None))
@@ -129,6 +131,8 @@ class _Stepper:
         graph, owner = self.graph, self.owner
         options = self.start[1] if self.start else owner.snapshot[OPTIONS]
         given = decode(self.start[0], name="the input") if self.start else None
+        if self.start and (given is None or isinstance(given, Command)):
+            await self.driver.bridge.blocking(owner.continue_cancelled)
         given_config, context = decode(options, name="the config and context")
         config = self.prepared.configure(owner.thread_id, given_config, context, run_id=owner.run_id)
         callbacks = self.driver.callbacks(config)

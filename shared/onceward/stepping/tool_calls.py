@@ -8,11 +8,13 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from onceward.effects import tools
 from onceward.effects.delegation import only_delegates
-from onceward.effects.failures import SendStatus, send_status
+from onceward.effects.failures import SendStatus, refused_as_sync, send_status
+from onceward.effects.model import Path
 from onceward.effects.position import Position, here, require_hooks
 from onceward.effects.spec import EffectSpec
-from onceward.effects.tool_effect import has_no_sync_form, not_run_again
-from onceward.errors import NotApplied, OncewardError, make_final, why_final
+from onceward.effects.tool_effect import not_run_again
+from onceward.effects.tries import Try, under_way
+from onceward.errors import NotApplied, OncewardError, is_final, make_final, why_final
 from onceward.graphs.tool_names import ToolNames
 from onceward.stepping.task_tracking import (
     StepTasks,
@@ -24,6 +26,7 @@ from onceward.stepping.task_tracking import (
 )
 from onceward.stepping.tool_kinds import ToolKind, kind_of, needing_approval, uses_mcp, warn_of_unknown
 from onceward.stepping.tool_results import StoredResult, is_error
+from onceward.util.text import describe
 
 if TYPE_CHECKING:
     from onceward.stepping.patches import PatchedCall
@@ -37,6 +40,10 @@ if TYPE_CHECKING:
 # LangGraph's own numbers, on which a subgraph that keeps its state between calls depends.
 _CALLS_PER_ATTEMPT = _NUMBERS_PER_CALL = 10**6
 _NUMBERS_PER_TRY = 1000
+
+
+class FailedAfterEffect(OncewardError):
+    """A tool call failed after an effect. Only a replay may try it again."""
 
 
 @contextmanager
@@ -74,6 +81,12 @@ def whole_call(call: "PatchedCall") -> Iterator[None]:
             if why_final(error):
                 position.unrepeatable[position.path] = error
             raise
+        if is_error(call.result) and position.path not in position.task.failed_calls:  # as middleware says
+            applied = [
+                each.id for each in position.task.journal.within(position.path) if each.state == "applied"
+            ]
+            _note_failure(position, position.path, asked["name"], None, applied)
+        position.require_no_failed_call()
         result.store(call.result)
 
 
@@ -97,19 +110,70 @@ def one_try(call: "PatchedCall") -> Iterator[None]:
     # To move to a new invocation from inside an effect would leave it in doubt.
     position.pinned |= bool(request.tool and tools.is_effect(request.tool))
     # Only now, not when the last try failed: if no other follows, its sub-agents go on from where they were.
-    if position.replays(name := request.tool_call["name"]):
+    before = position.failed_tries.pop(name := request.tool_call["name"], None)
+    if before and before.applied():
         restart(position)
         if position.first_subgraph:
             position.first_subgraph += _NUMBERS_PER_TRY
-    failed, error = position.begin_try(name), None
+        position.task.failed_calls.pop(position.path, None)
+    attempt, position.tool_error = Try(position), None
     try:
-        yield
-    except Exception as raised:
-        error = None if isinstance(raised, GraphBubbleUp) else raised
+        with attempt.running(before):
+            yield
+            if is_error(call.result):
+                raise _ToldAsError
+    except _ToldAsError:
+        error = position.tool_error
+    except GraphBubbleUp:
         raise
-    finally:
-        if error or is_error(call.result):
-            failed(error)
+    except Exception as raised:
+        _try_failed(attempt, name, raised)
+        raise
+    else:
+        return
+    _try_failed(attempt, name, error)
+
+
+class _ToldAsError(Exception):
+    """The try failed, but the tool or its ToolNode has turned the error into a message."""
+
+
+def _try_failed(attempt: Try, name: str, error: Exception | None) -> None:
+    position = attempt.position
+    if error:
+        attempt.failed(error)
+    if error or attempt.applied():
+        position.failed_tries[name] = attempt
+    _note_failure(position, position.path, name, error, attempt.applied())
+
+
+def _note_failure(
+    position: Position, path: Path, name: str, error: Exception | None, effects: list[str]
+) -> None:
+    """Keep a model from hearing of this failure if it followed any of these effects."""
+    task = position.task
+    # A tool that is an effect itself has said all that there is to say by returning.
+    done = [
+        each
+        for each in map(task.journal.records.__getitem__, effects)
+        if not (each.tool and each.path == position.path)
+    ]
+    if not done:
+        return
+    labels = ", ".join(sorted({each.name.rpartition(".")[2] for each in done}))
+    how = f" with {describe(error)}" if error else ""
+    stop = FailedAfterEffect(
+        f"the tool {name} failed{how} after {labels} had happened. The model was not told"
+    )
+    stop.__cause__ = error
+    if error is None or is_final(error):
+        make_final(stop, not_run_again(name))
+    task.failed_calls[path] = stop
+    if path != position.path:  # no position is entered there, which is what shows a replay otherwise
+        for outer in under_way.get():
+            outer.after_replay.append(
+                lambda: task.failed_calls.get(path) is stop and task.failed_calls.pop(path)
+            )
 
 
 @contextmanager
@@ -124,12 +188,24 @@ def tool_run(call: "PatchedCall") -> Iterator[None]:
     if spec := _spec_for(tool, kind):
         given = call.args[1] if len(call.args) > 1 else call.kwargs["tool_input"]
         call.args = (tools.guarded(tool, spec, given, call.kwargs.get("tool_call_id")), *call.args[1:])
-    try:
+    if position is None:
         yield
+        return
+    # A node that runs a model's calls by itself stands where a ToolNode would.
+    by_hand, attempt = call.kwargs.get("tool_call_id") and not position.tool_call, Try(position)
+    path = (*position.path, f"tool {tool.name}")
+    try:
+        with attempt.running():
+            yield
     except Exception as error:
-        if kind is ToolKind.UNMARKED and position and not _may_run_again(tool, error, position):
+        if kind is ToolKind.UNMARKED and not _may_run_again(tool, error, position):
             make_final(error, not_run_again(tool.name))
+        position.tool_error = error
+        if by_hand and not isinstance(error, GraphBubbleUp):
+            _note_failure(position, path, tool.name, error, attempt.applied())
         raise
+    if by_hand and is_error(call.result):
+        _note_failure(position, path, tool.name, None, attempt.applied())
 
 
 def check_task(step: StepTasks) -> None:
@@ -153,7 +229,7 @@ def _spec_for(tool: Any, kind: ToolKind) -> EffectSpec | None:
 
 def _may_run_again(tool: Any, error: Exception, position: Position) -> bool:
     """Whether the runtime's own retries may repeat an unmarked tool that raised this."""
-    if isinstance(error, GraphBubbleUp | NotApplied | OncewardError) or has_no_sync_form(error):
+    if isinstance(error, GraphBubbleUp | NotApplied | OncewardError) or refused_as_sync(error, "_run"):
         return True  # each of these says for itself what should follow
     if _came_from(error, position.failures_inside):
         return True  # its sub-agent failed, and goes on from where it was

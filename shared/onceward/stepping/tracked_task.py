@@ -253,6 +253,8 @@ class TrackedTask:
         task = self._task
         if isinstance(error, GraphBubbleUp) or is_handler(task) or is_call(task):
             return False
+        if any(under(path, self._path) for path in list(self._root.failed_calls)):
+            return False  # a handler could send a model round again, after a tool's effect
         if self._root.calls:  # it timed out during a send, which only its own replay can settle
             return False
         return (

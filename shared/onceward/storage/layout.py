@@ -100,6 +100,7 @@ def search_lane(order: str, term: str) -> str:
 REQUEST, TOMBSTONE = "request", "tombstone"  # the one key of each part
 UNPURGED = "unpurged"  # beside a tombstone, while the thread's bytes may still be in local files
 BUSINESS_KEYS = "k/"
+KEYED_EFFECTS = "keyed-effects"  # by name, each effect that has used a business key
 
 
 def request_part(request_id: str) -> str:

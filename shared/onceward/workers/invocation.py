@@ -8,6 +8,7 @@ from functools import partial
 from onceward import telemetry
 from onceward.effects import undo
 from onceward.effects.abandoned import AbandonedEffects
+from onceward.effects.continuing import continue_step
 from onceward.effects.journal import Journal
 from onceward.effects.model import EffectRecord, journal_prefix, read_effects, writes
 from onceward.effects.position import Blocked
@@ -155,10 +156,18 @@ class Invocation:
         self.journal.abandoned = AbandonedEffects(thread.backend.store, thread.part, self._abandoned)
         self.lease.journal = self.journal
 
-    def read_journal(self, run: int, step: int) -> Journal:
+    def read_journal(self, run: int, step: int, run_id: str = "") -> Journal:
         backend, part = self.thread.backend, self.thread.part
         rows = backend.store.read([KeyRange.under(part, journal_prefix(run, step))])
-        return Journal(backend, self.lease, part, run, "", step, rows)
+        return Journal(backend, self.lease, part, run, run_id, step, rows)
+
+    def continue_cancelled(self) -> None:
+        earlier = (self.thread.run(number) for number in reversed(range(1, self.run_number)))
+        last = next((run for run in earlier if run is None or run.started), None)
+        # After a fork or a rollback the thread is at another step. Release 0.1.0 left no word of a cancel.
+        forked = self.cut_short and self.cut_short.how == "unknown"
+        if last and last.status == "cancelled" and not (forked or last.rolling_back):
+            continue_step(self.journal, self.read_journal(last.number, last.steps, last.id))
 
     def _store_unfinished(self, unfinished: UnfinishedStep) -> None:
         self._failed = unfinished.error is not None

@@ -1,0 +1,159 @@
+"""Taking a business key, which has one owner at a time across all runs.
+
+A key is stored under its effect's name. Two things can therefore hide an earlier call from it: the effect
+had another name then, or another source of the same healing tool made the call.
+"""
+
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from onceward import telemetry
+from onceward.effects.model import KEY, EffectRecord, KeyRecord, digest, read_key, write_key
+from onceward.effects.other_calls import wait_for
+from onceward.effects.position import Position
+from onceward.effects.spec import EffectSpec, declared
+from onceward.effects.traits import differences
+from onceward.errors import Fatal
+from onceward.state.codec import fingerprint
+from onceward.storage.envelope import pack, unpack
+from onceward.storage.layout import BUSINESS_KEYS, KEYED_EFFECTS
+from onceward.storage.ports import Insert, KeyRange, Mutation, Put, Row, Swap, new_version
+
+
+class KeyMismatch(Fatal):
+    kind = "key_mismatch"
+
+
+def key_mark(value: Any, name: str) -> bytes:
+    return fingerprint(value, name=f"the key of {name.rpartition('.')[2]}")
+
+
+def key_part(name: str, mark: bytes) -> str:
+    return BUSINESS_KEYS + digest(name, mark)
+
+
+@dataclass(frozen=True)
+class ToolKey:
+    """The one business key of a healing tool's call, as the source that is being called sees it."""
+
+    tool: str
+    source: str
+    mark: bytes | None
+    """That of the first source that declares a key. None if only effects deeper inside have one."""
+    parts: Mapping[str, str]
+    """By source, where the keys of the sources that are effects are stored."""
+    effect: EffectSpec | None
+    """The source itself, if it is an effect. Without a key of its own, it takes the tool's."""
+
+    def is_source(self, spec: EffectSpec) -> bool:
+        return spec is self.effect
+
+
+class _Looks(Struct, frozen=True):
+    """How an effect with a business key is known again under another name."""
+
+    code: str
+    use: str
+    """Its parameters, and the node that first called it."""
+
+
+class KeyClaim:
+    """One try to take a call's business key. Its commit raises `Conflict` if another call was quicker."""
+
+    def __init__(self, spec: EffectSpec, mark: bytes, position: Position, tool: ToolKey | None) -> None:
+        self._spec, self._mark, self._position, self._tool = spec, mark, position, tool
+        self._store, self._label = position.backend.store, spec.name.rpartition(".")[2]
+
+    def take(self, record: EffectRecord) -> tuple[EffectRecord, list[Mutation]]:
+        """The record as the key's owner, or with the result that the key has, and what to store with it."""
+        journal, now = self._position.task.journal, self._position.backend.clock.now()
+        if journal.touches(record.business):
+            journal.fence.write()
+        rows = self._store.read([KeyRange(record.business, KEY), KeyRange.under(KEYED_EFFECTS)])
+        known = {row.key: unpack(row.value, _Looks) for row in rows if row.part == KEYED_EFFECTS}
+        own = next((row for row in rows if row.part == record.business), None)
+        key = unpack(own.value, KeyRecord) if own else None
+        looks = self._looks(record.node)
+        along: list[Mutation] = []
+        if record.name not in known or known[record.name].code != looks.code:
+            along.append(Put(Row(KEYED_EFFECTS, record.name, pack(looks))))
+        if key and key.state != "free":
+            return self._shared(record, key), along
+        for name in self._spec.formerly or ():
+            if earlier := self._taken(key_part(name, self._mark)):
+                return self._shared(record, earlier), along
+        if self._spec.formerly is None:
+            self._refuse_if_renamed(known, looks)
+        if self._tool:
+            along.append(self._for_one_source(self._tool, record.business))
+        generation = key.generation if key else 0
+        owned = KeyRecord("owned", generation, record.fingerprint, journal.part, record.id, now)
+        claim = write_key(record.business, replace(owned, traits=record.traits), own.version if own else 0)
+        sent_as = digest(record.business, generation, record.fingerprint)
+        return replace(record, key=sent_as, generation=generation, claim=claim.row.version), [claim, *along]
+
+    def _taken(self, part: str) -> KeyRecord | None:
+        key = read_key(self._store, part)[0]
+        return key if key and key.state != "free" else None
+
+    def _shared(self, record: EffectRecord, key: KeyRecord) -> EffectRecord:
+        used = f"{self._label} was already called with this business key"
+        if not key.thread:
+            raise KeyMismatch(
+                f"{used}, on a thread since deleted", cause=f"{self._label}: key of a deleted thread"
+            )
+        if key.fingerprint != record.fingerprint:
+            raise KeyMismatch(f"{used} and other arguments", cause=f"{self._label}: key reused")
+        if key.state == "owned":
+            wait_for(self._position, key.since, f"another call of {self._label} holds this business key")
+        if other := differences(key.traits, record.traits):
+            raise KeyMismatch(
+                f"{used}, for another receiver: {', '.join(other)} differs",
+                cause=f"{self._label}: key reused",
+            )
+        telemetry.count("onceward_duplicates_suppressed_total", node=record.node)
+        return replace(record, state="applied", result=key.result, shared=True, sends=0)
+
+    def _looks(self, node: str) -> _Looks:
+        function = inspect.unwrap(getattr(self._spec.function, "func", self._spec.function))
+        code = getattr(function, "__code__", None)
+        if code is None:
+            return _Looks(self._spec.name, digest(node))
+        constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
+        parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        return _Looks(digest(code.co_code, code.co_names, constants), digest(node, parameters))
+
+    def _refuse_if_renamed(self, known: Mapping[str, _Looks], looks: _Looks) -> None:
+        """An effect that this process does not have may be another service's, unless it looks like this."""
+        for name, other in known.items():
+            alike = (
+                name.rpartition(".")[2] == self._label or other.code == looks.code or other.use == looks.use
+            )
+            if alike and name not in declared and self._taken(key_part(name, self._mark)):
+                error = KeyMismatch(
+                    f"this business key was used by {name}, which {self._spec.name} seems to replace. "
+                    f"Nothing was sent. Give it formerly=[{name!r}] if so, or formerly=[], then retry",
+                    cause=f"{self._label}: moved or renamed",
+                )
+                self._position.block(error)
+
+    def _for_one_source(self, tool: ToolKey, own: str) -> Insert | Swap:
+        """Every source writes one row with its claim, so two of them cannot both find the others unused."""
+        part = BUSINESS_KEYS + digest("tool", tool.tool, tool.mark or self._mark)
+        rows = self._store.read([KeyRange(part, KEY)])
+        used = unpack(rows[0].value, dict[str, str]) if rows else {}
+        for other, source in (used | {where: name for name, where in tool.parts.items()}).items():
+            if source != tool.source and other != own and (key := self._taken(other)):
+                reason = f"{source}, another source of {tool.tool}, has used this business key"
+                if key.state == "owned" or tool.parts.get(source) == other:  # a replay chooses that source
+                    wait_for(self._position, key.since, reason)
+                self._position.block(
+                    KeyMismatch(f"{reason}. Nothing was sent", cause=f"{tool.tool}: key used")
+                )
+        row = Row(part, KEY, pack(used | {own: tool.source}), new_version())
+        return Swap(row, rows[0].version) if rows else Insert(row)

@@ -1,0 +1,49 @@
+"""What an effect's function, and its look-up, can ask about the call in hand."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from onceward.effects.model import EffectRecord
+from onceward.errors import Fatal
+
+
+class OutsideRun(Fatal):
+    """An effect was called where nothing could be promised about it."""
+
+
+@dataclass
+class ThisCall:
+    record: EffectRecord
+    asked: bool = False
+
+
+_current: ContextVar[ThisCall | None] = ContextVar("onceward_call", default=None)
+
+
+@contextmanager
+def about(record: EffectRecord) -> Iterator[ThisCall]:
+    token = _current.set(call := ThisCall(record))
+    try:
+        yield call
+    finally:
+        _current.reset(token)
+
+
+def idempotency_key() -> str:
+    """The key of the effect that is running: the same on every retry, and different for every other call."""
+    return _record("idempotency_key").key
+
+
+def sent_at() -> datetime:
+    """When this call was first sent, by the worker's clock. What is older at its receiver is another's."""
+    return datetime.fromtimestamp(_record("sent_at").first_sent_at, UTC)
+
+
+def _record(asking: str) -> EffectRecord:
+    if (call := _current.get()) is None:
+        raise OutsideRun(f"{asking}() works only inside an effect or its look-up")
+    call.asked = True
+    return call.record
