@@ -56,7 +56,7 @@ def configured(settings: DeadLetterSettings) -> dict[str, Sender]:
     }
 
     def sender(send: Callable[[Notice, Parcel], str | None]) -> Sender:
-        return lambda parcel: send(unpack(parcel.data, Notice), parcel)
+        return lambda parcel: send(unpack(parcel.data, Notice).redacted(), parcel)
 
     return {name: sender(send) for name, (on, send) in every.items() if on}
 

@@ -5,6 +5,7 @@ from typing import Literal
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onceward.alerts import routing
 from onceward.alerts.incident import MOST, Incident
@@ -45,6 +46,10 @@ class Notice(Struct, frozen=True):
     mention: bool = False
     raised_again: int = 0
     incident: str | None = None
+
+    def redacted(self) -> "Notice":
+        """For one that version 1 stored, whose cause may hold a secret."""
+        return replace(self, title=redact(self.title), facts=[(name, redact(it)) for name, it in self.facts])
 
     def text(self) -> str:
         return "\n".join([self.title, "", *(f"{name}: {value}" for name, value in self.facts + self.links)])

@@ -3,7 +3,7 @@
 import uuid
 from collections.abc import Callable
 from datetime import datetime
-from itertools import groupby
+from itertools import groupby, islice
 from typing import IO, Any
 
 import msgspec
@@ -17,7 +17,7 @@ from onceward.effects.model import effects_in
 from onceward.errors import NotFound
 from onceward.runs.head_writes import check_writable
 from onceward.runs.model import RunInput, RunRecord
-from onceward.runs.secrets import secrets_of_run
+from onceward.runs.secrets import secrets_stored_in
 from onceward.state.frames import Frame, Log, frame_span
 from onceward.state.snapshot import header_of, output_of
 from onceward.storage.envelope import unpack
@@ -29,6 +29,7 @@ from onceward.util.redaction import redact_json
 # A copy's rows leave in one commit, in which each run costs two index entries.
 RUNS_PER_COPY = 1500
 COPY_BYTES = 64 * 2**20
+_RECENT_SECRETS = 500
 
 
 class StillNeeded(Exception):
@@ -150,7 +151,12 @@ class Copier:
             raise StillNeeded
         self.prepare(run.graph)
         of_run, start = columns.run_columns(run), b""
-        secrets = secrets_of_run(self.store, self.part, run.number)
+        given: list[str] = []  # the secrets of its input, whose row comes first
+        passed: dict[str, None] = {}  # and those of its effects so far
+
+        def secrets() -> list[str]:
+            return [*given, *islice(reversed(passed), _RECENT_SECRETS)]
+
         rows = rows_in(self.store, run_ranges(self.part, run.number, run.number))
         for folder, group in groupby(rows, lambda row: row.key.rpartition("/")[0]):
             step = []
@@ -159,18 +165,23 @@ class Copier:
                 if folder.startswith(JOURNALS):
                     step.append(row)
                 elif row.key == input_key(run.number):
-                    start = unpack(row.value, RunInput).input
-            for effect in effects_in(step):
+                    stored = unpack(row.value, RunInput)
+                    start, given = stored.input, secrets_stored_in([("", stored.options), ("", stored.input)])
+            effects = effects_in(step)
+            for secret in secrets_stored_in(("", effect.arguments) for effect in effects):
+                passed.pop(secret, None)  # the latest count most, if there are too many
+                passed[secret] = None
+            for effect in effects:
                 if effect.claim:
                     raise StillNeeded
-                self._line("effect", **of_run, **columns.effect_columns(effect, secrets))
+                self._line("effect", **of_run, **columns.effect_columns(effect, secrets()))
         self._line(
             "run",
             **of_run,
             steps=run.steps,
-            metadata=redact_json(run.metadata, secrets),
-            input=columns.decoded(start, "the input", secrets),
-            output=columns.shown(lambda: self._output(run), secrets),
+            metadata=redact_json(run.metadata, secrets()),
+            input=columns.decoded(start, "the input", secrets()),
+            output=columns.shown(lambda: self._output(run), secrets()),
         )
         self.move.runs = run.number
 

@@ -10,6 +10,7 @@ from onceward.alerts.incident import MOST, Incident
 from onceward.dead_letters import documents, incidents, records, sinks, views
 from onceward.dead_letters.attributes import DIGEST, TICK, TYPE
 from onceward.dead_letters.host import Host
+from onceward.dead_letters.old_secrets import redact_incident
 from onceward.dead_letters.records import Letter
 from onceward.dead_letters.topic import LocalTopic
 from onceward.dead_letters.views import DeadLetter, DeadLetterDetail, IncidentView
@@ -38,7 +39,15 @@ from onceward.storage.layout import (
     rank,
     thread_part,
 )
-from onceward.storage.ports import Check, Conflict, Delete, IndexEntry, KeyRange, Mutation, Row
+from onceward.storage.ports import (
+    Check,
+    Conflict,
+    Delete,
+    IndexEntry,
+    KeyRange,
+    Mutation,
+    Row,
+)
 from onceward.storage.transactions import entries
 from onceward.util.redaction import hiding, redact
 from onceward.util.text import one_line
@@ -128,6 +137,9 @@ class Catalogue:
         parts = [entry.part for entry in entries(self.store, [records.thread_lane(thread_id)])]
         letters = [part for part in parts if part.startswith(letter_part(""))]
         copies = self.backend.services.documents if letters else None
+        for letter in self._letters(letters):
+            if letter.incident and not letter.redacted:
+                redact_incident(self.store, letter.incident)
         for part in parts:
             if copies and part in letters:
                 # The document's source goes first, so that it is not sent again. The row that leads
