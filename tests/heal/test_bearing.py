@@ -85,7 +85,12 @@ def test_cached_money_is_not_converted_twice():
     [
         (Pay, {"id": "x", "amount": 1250, "unit": "cents"}, Decimal("12.50")),
         (Pay, {"id": "x", "amount": 12, "currency": "USD", "unit": "dollars"}, 12),
-        (Pay, {"id": "x", "amount": 12, "currency": "USD", "tax": 1.25}, 12),
+        (
+            model(total=Annotated[Decimal, Unit(whole="minor")]),
+            {"total": 1250, "currency": "KWD"},
+            Decimal("1.25"),
+        ),
+        (model(duration_minutes=int), {"duration_minutes": "PT1H30M"}, 90),
         (Box, {"id": "x", "weight": 1, "uom": "LBR"}, 0.45359237),
         (Box, {"meta": {"units": {"weight": "g"}}, "data": {"id": "x", "weight": 500}}, 0.5),
         (Weather, {"city": "Oslo", "temperature": 212, "temperature_scale": "F"}, pytest.approx(100)),

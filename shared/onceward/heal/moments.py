@@ -24,17 +24,24 @@ def read(shape: Shape, value: Any, path: Sequence[str], scopes: Sequence[Scope],
         return dates.read_date(value, calendar)
     text = dates.read_moment(value, calendar)
     # `NaiveDatetime`, `departs_local` and `time_utc` say themselves which clock is meant.
-    if (
-        shape.naive
-        or not words.isdisjoint(("local", "utc", "gmt"))
-        or re.search(r"(Z|[+-]\d\d:?\d\d)$", text)
-    ):
+    if shape.naive or not words.isdisjoint(("local", "utc", "gmt")):
         return text
     said, stray, _ = nearest(scopes, ("zone",), words, around)
     if not (said or stray):
         return text
     moment = datetime.fromisoformat(text)
     zones = [zone for statement in said if (zone := _zone(statement))]
+    if moment.tzinfo:
+        # APIs give UTC beside a place's zone, but an offset that is not the zone's is a contradiction.
+        for statement in said:
+            zone = _zone(statement) if moment.utcoffset() else None
+            other = zone not in (None, UTC) and moment.astimezone(zone).utcoffset() != moment.utcoffset()
+            if other or (statement.meaning == "local" and text.endswith("Z")):
+                fact = statement.fact
+                raise harmless.doubt(
+                    "date_format", fact.holder.content, fact.key, "contradicts this time's offset"
+                )
+        return text
     # A clock time that comes twice, or not at all, as summer time changes has two offsets.
     offsets = {moment.replace(tzinfo=zone, fold=fold).utcoffset() for zone in zones for fold in (0, 1)}
     if len(offsets) != 1:

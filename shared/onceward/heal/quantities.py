@@ -14,7 +14,8 @@ from onceward.util.reading import Unreadable, numbers
 
 _COUNTS = vocabulary("quantity qty stock available hand inventory unit")
 _NOT_AMOUNTS = vocabulary("id year month day version page number count latitude longitude lat lon lng code")
-_MONEY = vocabulary("tax total subtotal price amount fee balance")
+_MONEY = vocabulary("tax total subtotal price amount fee balance cost fare charge premium refund")
+_NOT_MONEY = vocabulary("rate count quantity weight point hour")
 _AMOUNTS = vocabulary("value amount quantity qty")
 
 
@@ -47,6 +48,8 @@ class Quantity:
 
         `given` holds the keys that may hold it, of which `own` is the one that the schema names.
         """
+        if not self.unit and (currency := self._currency()):
+            self.unit, self.is_money = currency, True
         labels = self._labels(given, own) if self.unit else []
         foreign = [label for label in labels if not units.same(label.meaning, str(self.unit))]
         if own is not None and not foreign and (not self.unit or is_valid(self.shape, given[own])):
@@ -54,6 +57,7 @@ class Quantity:
             number = numbers.read_number(
                 Decimal(number) if is_valid(self.shape, number) and isinstance(number, str) else number
             )
+            self._check_twins(number, given, own)
             beside = any(label.fact.holder.near or not label.subject for label in labels)
             scaled = self._scaled(number, in_money_object=beside and not units.in_name(own)[1])
             return None if scaled is number else scaled, []
@@ -76,6 +80,44 @@ class Quantity:
             raise Unreadable("unit_mismatch", "the reply gives this in another scale")
         objects = any(isinstance(value, dict | list) for value in given.values())
         return self._scaled(amount, in_money_object=objects or bool(labels and bare)), labels
+
+    def _currency(self) -> str | None:
+        """For an amount of money with no unit of its own, the currency that the reply gives it."""
+        if not (self.shape.whole or self.words & _MONEY) or self.words & _NOT_MONEY:
+            return None
+        said = [
+            statement
+            for scope in self.scopes
+            for found in scope.bearing(("currency",), self.words, self.around)[:2]
+            for statement in found
+        ]
+        declared = [it for it in said if any(each.declares(it) for each in self.scopes)]
+        for it in said:  # the caller will take the amount to be in the currency that the schema declares
+            if declared and it.meaning != declared[-1].meaning and it not in declared:
+                raise self._doubt(it, f"gives another currency than {declared[-1].fact.key!r} does")
+        codes = {it.meaning for it in self._said("currency")[0]} & currencies.CODES
+        if self.shape.whole == "minor" and len(codes) != 1:
+            raise Unreadable("unit_mismatch", "minor units need one currency, and the reply gives none")
+        takes_it = self.shape.whole or (self.shape.kind != "int" and not self.scale)
+        return codes.pop() if len(codes) == 1 and takes_it else None
+
+    def _check_twins(self, number: Decimal, given: dict[str, Any], own: str) -> None:
+        """`temperature_f` must agree with `temperature_c`, as far as their digits go."""
+        for key, value in given.items() if self.unit and not self.is_money else ():
+            named = units.in_name(key)[1]
+            try:
+                twins = (
+                    []
+                    if key == own
+                    else units.readings(value, str(self.unit), [units.Named(named)] if named else [])
+                )
+            except Unreadable:
+                continue
+            slack = Decimal(1).scaleb(int(number.as_tuple().exponent)) + abs(number) / 100
+            if any(abs(twin.amount - number) > slack + 2 * twin.slack for twin in twins):
+                record = self.scopes[-1].record or {}
+                if not self.harmless.covers(record, key):
+                    raise self.harmless.doubt("unit_mismatch", record, key, "gives another amount for this")
 
     def _labels(self, given: dict[str, Any], own: str | None) -> list[Statement]:
         """The statements that give the unit. Raises for one that may, but cannot be relied on."""
@@ -178,16 +220,12 @@ class Quantity:
                 raise Unreadable("unit_mismatch", "this cannot be read as a count of minor units")
             sign, digits, exponent = number.as_tuple()
             return Decimal((sign, digits, int(exponent) - places))
-        if (
-            whole
-            and in_money_object
-            and places != 0
-            and not (scales or declared or self._shows_major_units())
-        ):
+        if whole and in_money_object and places != 0 and not (scales or declared):
+            name = f'"{self.shape.unit}", ' if self.shape.unit else ""
             raise Unreadable(
                 "unit_mismatch",
                 "a whole number beside a currency may count minor units, such as cents. Declare "
-                f'Unit("{self.unit}", whole="minor") or Unit("{self.unit}", whole="major")',
+                f'Unit({name}whole="minor") or Unit({name}whole="major")',
             )
         return number
 
@@ -229,18 +267,6 @@ class Quantity:
                 if it.meaning.isalpha() and self._is_unclaimed(it):
                     raise self._doubt(it, "may give the number another scale")
         return news(said)
-
-    def _shows_major_units(self) -> bool:
-        """Whether another amount in the record has decimals, as a `tax` of 8.25 does."""
-        record = self.scopes[-1].record or {}
-        return any(
-            type(value) in (float, Decimal, str)
-            and not _MONEY.isdisjoint(terms(key)[-1:])
-            and not {"display", "formatted", "decimal", "major"} & set(terms(key))
-            and statements.is_number(value)
-            and "." in str(value)
-            for key, value in record.items()
-        )
 
 
 def is_valid(shape: Shape, value: Any) -> bool:

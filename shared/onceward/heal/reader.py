@@ -95,7 +95,7 @@ class ReplyReader:
         value = given.get(own) if own is not None else None
         valid = is_valid(shape, value)
         amount: Decimal | None = None
-        if not valid or shape.whole or any(scope.statements for scope in self.scopes):
+        if not valid or shape.whole or len(given) > 1 or any(scope.statements for scope in self.scopes):
             amount, labels = Quantity(shape, unit, _names(path), self.scopes, self.harmless).read(given, own)
         if amount is not None:
             before = given | {label.fact.key: label.fact.value for label in labels}
@@ -287,14 +287,18 @@ class ReplyReader:
                 refuse("renamed_field", fact, "may hold this field, which is null")
         if field.shape.kind == "list" and isinstance(value, list) and not shape.is_page:
             name, wraps = frozenset(terms(keys[0])), len(shape.fields) == 1
-            if field.shape.parts[0].kind == "record" or wraps:
-                for fact in paging.signs_of_more([*scope.facts, *around], name, len(value), wrapper=wraps):
-                    refuse("doubtful_data", fact, "says that there is more than the reply holds")
+            facts = [*scope.facts, *around]
+            if field.shape.parts[0].kind != "record" and not wraps:  # a record's `tags` are not what is paged
+                facts = [fact for fact in facts if name & {*fact.words, *fact.holder.name}]
+            for fact in paging.signs_of_more(facts, name, len(value), wrapper=wraps):
+                refuse("doubtful_data", fact, "says that there is more than the reply holds")
         elif not isinstance(value, dict | list):
             wrappers = [each for each in self.scopes[-2:-1] if each.record is None and around]
             for fact in (fact for each in (scope, *wrappers) for fact in each.corrections):
                 if rivals.overrides(field, value, fact):
                     refuse("doubtful_data", fact, "may correct this field")
+            for fact in rivals.contradicting(field, read.get(field.keys[0], value), scope.facts):
+                refuse("doubtful_data", fact, "contradicts this field")
 
     def _unwrap(self, shape: Shape, value: Any, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         """The record as it is in the reply, and with the fields that its envelopes hold for it."""
@@ -349,7 +353,7 @@ def _is_one_item(item: Shape, value: Any) -> bool:
 
 
 def _is_placeholder(field: Field, value: Any) -> bool:
-    shape = field.shape
+    shape, name = field.shape, terms(field.name)
     if shape.kind == "list":
         shape, values = shape.parts[0], value if isinstance(value, list) else []
     else:
@@ -358,9 +362,14 @@ def _is_placeholder(field: Field, value: Any) -> bool:
         texts = (each for each in values if isinstance(each, str) and dates.ISO_DATE.match(each))
         return any(placeholders.is_date(text) and text[:10] not in days[0].bounds for text in texts)
     if shape.kind == "str":
-        return any(isinstance(each, str) and placeholders.is_text(each) for each in values)
-    measured = field.unit not in currencies.CODES and (shape.kind == "float" or bool(field.unit))
-    return measured and any(map(placeholders.is_measurement, values))
+        return any(isinstance(each, str) and placeholders.is_text(each, name) for each in values)
+    measured = bool(field.unit) and field.unit not in currencies.CODES
+    return shape.kind in NUMBERS and any(
+        is_valid(shape, each)
+        and placeholders.is_number(each, name, measured=measured)
+        and not any(Decimal(bound) == Decimal(each) for bound in shape.bounds)
+        for each in values
+    )
 
 
 def _spells(shape: Shape, value: Any, asked: str) -> bool:

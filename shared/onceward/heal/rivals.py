@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from onceward.heal.rules import reports, words
+from onceward.heal.rules import reports, statements, units, words
 from onceward.heal.rules.facts import GENERAL, Fact, is_past
 from onceward.heal.rules.words import FILLER, terms, vocabulary
 from onceward.heal.shapes import NUMBERS, Field
@@ -14,7 +14,7 @@ from onceward.util.reading import dates, numbers
 
 _CORRECTED = vocabulary("""
     corrected correction revised revision amended amendment override overridden restated rescheduled adjusted
-    new updated actual true
+    new updated actual true current latest effective change changed
 """)
 _RESTATING = vocabulary("meta summary detail data result current latest live extra attribute")
 _OF_THE_REPLY = (GENERAL | FILLER) - {"amount"} | vocabulary(
@@ -22,6 +22,18 @@ _OF_THE_REPLY = (GENERAL | FILLER) - {"amount"} | vocabulary(
 )
 _NO_DATA = re.compile(r"(missing|fill|null|no ?data|sentinel|invalid|unknown)( data)? ?(value|marker|code)?")
 _MEASURES = vocabulary("cent minor usd eur gbp kg g lb km m cm ms second minute hour day pct percent total")
+_BOOKKEEPING = vocabulary("""
+    created creation updated modified changed edited timestamp ts generated fetched retrieved served server
+    request requested response cached cache synced sync indexed accessed viewed reset version sunset as now
+    refreshed processed
+""")
+_BESIDE = reports.NOTES | vocabulary("link error permission scope meta limit quota token header")
+_TO_COME = vocabulary(
+    "due next expire expiry expiration until deadline expected estimated scheduled planned promised"
+)
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./-]\d\d?[./-]\d{4}|(\d\d? \w{3,9}|\w{3,9} \d\d?,) \d{4}")
+_LOOKS = {"email": re.compile(r"[^@\s]+@[^@\s]+"), "phone": re.compile(r"\+\d[\d ()-]{7,}")}
+_SHOWN = vocabulary("formatted display text string label")
 _SAME = [
     vocabulary(line)
     for line in """
@@ -50,6 +62,27 @@ _SAME = [
     company organization organisation employer org
     owner assignee assigned
     surname family lastname
+    tracking waybill awb consignment
+    carrier courier shipper
+    shipping freight postage
+    rating score star
+    salary pay wage compensation remuneration
+    manager supervisor boss
+    title role position designation
+    department dept division team
+    category genre classification
+    author creator writer
+    vendor supplier seller merchant
+    customer client buyer
+    image photo picture avatar thumbnail
+    website homepage site
+    language locale lang
+    deposit prepayment downpayment
+    limit cap maximum max
+    reason cause
+    gate stand door
+    platform track bay
+    priority urgency severity
     birth dob birthday born
     """.strip().splitlines()
 ]
@@ -73,7 +106,7 @@ def may_hold(field: Field, facts: Iterable[Fact], *, loosely: bool) -> Iterator[
                 yield fact
                 break
         else:
-            if close and isinstance(value, str) and _is_unmistakable(field, value):
+            if _is_of_its_kind(field, fact, close=close):
                 yield fact
 
 
@@ -95,11 +128,67 @@ def _fits(field: Field, value: Any) -> bool:
     return True
 
 
-def _is_unmistakable(field: Field, value: str) -> bool:
-    """A value that is plainly of the field's own kind, whatever its key is called."""
-    if field.shape.kind == "choice":
-        return len(value) > 2 and value != field.default and value in field.shape.choices
-    return terms(field.name)[-1:] == ("email",) and bool(re.fullmatch(r"[^@\s]+@[^@\s]+", value[:200]))
+def _is_of_its_kind(field: Field, fact: Fact, *, close: bool) -> bool:
+    """Whether an undeclared value could be the field's, whatever its key is called.
+
+    A date may be any absent date, unless its key is one that replies carry about themselves. Text and bare
+    numbers are too common for that, so their keys must share a word with the field.
+    """
+    shape, value, holder = field.shape, fact.value, fact.holder
+    own, key = frozenset(terms(field.name)), frozenset(fact.words)
+    if isinstance(value, dict) or key & _BOOKKEEPING - own or _BESIDE.intersection(holder.name) - own:
+        return False
+    if shape.kind in ("date", "datetime"):
+        unlike = {_tense(own), _tense(key)} == {"past", "future"}
+        return _is_date(value, key) and not unlike and not (holder.past and holder.entity)
+    if shape.kind == "list":
+        return isinstance(value, list) and not holder.entity and not is_past(fact.words) and not key & _BESIDE
+    if holder.past or not _fits(field, value):
+        return False
+    if shape.kind == "choice" and isinstance(value, str) and len(value) > 2 and not holder.entity:
+        return any(words.fold(value) == words.fold(str(choice)) for choice in shape.choices)
+    for word, pattern in _LOOKS.items():
+        if word in own and isinstance(value, str) and pattern.fullmatch(value[:200]):
+            return close
+    if (shape.kind in NUMBERS and not statements.is_number(value)) or (shape.kind == "bool") != isinstance(
+        value, bool
+    ):
+        return False
+    if close and (
+        _head(fact.words) == _head(terms(field.name))
+        or (field.unit and units.in_name(fact.key)[1] == field.unit)
+    ):
+        return (
+            key.isdisjoint(("id", "url"))
+            and not any(word.isdigit() for word in key | own)
+            and not is_past(fact.words)
+        )
+    telling = {_CANONICAL.get(word, word) for word in own - FILLER - _MEASURES - GENERAL}
+    return (
+        not holder.entity
+        and len(key) == 1
+        and not holder.near
+        and any(_CANONICAL.get(word, word) in telling for word in (*key, *holder.name))
+    )
+
+
+def _head(name: tuple[str, ...]) -> str | tuple[str, ...]:
+    """What a name is a kind of: `driver_note` is a note. With no such word, the name itself."""
+    telling = [word for word in name if word not in FILLER and word not in _MEASURES]
+    return _CANONICAL.get(telling[-1], telling[-1]) if telling else name
+
+
+def _tense(name: frozenset[str]) -> str:
+    """`paid_on` tells what happened, and `due_on` what is to come, so neither is the other."""
+    if name & _TO_COME:
+        return "future"
+    return "past" if any(word.endswith("ed") or word in ("paid", "sent", "sold") for word in name) else ""
+
+
+def _is_date(value: Any, key: frozenset[str]) -> bool:
+    if type(value) is int:
+        return 10**9 <= value < 4 * 10**12 and key.isdisjoint(("id", "number", "size", "byte", "count"))
+    return isinstance(value, str) and bool(_DATE.match(value))
 
 
 @lru_cache(4096)
@@ -108,6 +197,7 @@ def _means(field: str, key: tuple[str, ...], under: tuple[str, ...]) -> bool:
     named = terms(field.replace("line_2", "line2"))
     if "line2" in field.lower().replace("_", ""):
         named = ("line2",)
+    named = named[:-1] if units.in_name(field)[1] else named
     wanted = [word for word in named if word not in FILLER and word not in _MEASURES]
     if key[-1:] in (("id",), ("url",)) and key[-1] not in named and not set(key[:-1]) <= set(wanted):
         return False
@@ -160,12 +250,51 @@ def overrides(field: Field, value: Any, fact: Fact) -> bool:
     if not _may_correct(fact.words, fact.holder.name):
         return set(fact.words) == own and not own <= _OF_THE_REPLY and not _same(value, fact.value)
     rest = set(fact.words) - _CORRECTED - (GENERAL - own)
+    if not rest:  # as in `gate_change: {"new": "B2"}`
+        rest = (
+            set(fact.holder.name) - _CORRECTED
+            if "from" not in fact.words
+            and not _CORRECTED.isdisjoint(fact.holder.name)
+            and fact.words in (("to",), ("new",), ("value",))
+            else rest
+        )
     if not own.isdisjoint(_CORRECTED) or own <= {"id", "name", "type"} or fact.value == "":
         return False
     if not rest or not (own - FILLER - _MEASURES or own) <= rest <= own | _MEASURES:
         return False
+    if "change" in fact.words and field.shape.kind in NUMBERS:
+        return False  # `price_change` is a difference
     is_time = fact.words[-1] in ("at", "on", "by") or fact.words[-1] == "updated"
     return not (is_time and fact.words[-1] not in own) and not _same(value, fact.value)
+
+
+def contradicting(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
+    """Keys that give the field another value in other words: `is_closed` beside a `status` of "open"."""
+    shape = field.shape
+    if shape.kind == "choice":
+        others = {terms(choice) for choice in shape.choices if isinstance(choice, str) and choice != value}
+        own = frozenset(terms(field.name))
+        for fact in facts:
+            if fact.holder.near or _restates(fact):
+                flagged = fact.value is True and tuple(word for word in fact.words if word != "is") in others
+                restated = isinstance(fact.value, str) and terms(fact.value) in others
+                if flagged or (restated and {*fact.words} <= own | {"state", "status", "live"}):
+                    yield fact
+    elif shape.kind in ("decimal", "float") and statements.is_number(value):
+        own = frozenset(terms(field.name))
+        for fact in facts:
+            shown = {*fact.words} - own
+            if (
+                fact.holder.near
+                and shown
+                and shown <= _SHOWN
+                and own <= {*fact.words}
+                and isinstance(fact.value, str)
+            ):
+                digits = re.fullmatch(r"[^\d]{0,5}?(\d[\d.,]{0,30})(?: ?[A-Z]{3}| ?[^\w\s])?", fact.value)
+                found = numbers.readings(digits[1]) if digits else set()
+                if found and all(abs(Decimal(each) - abs(Decimal(str(value)))) >= 1 for each in found):
+                    yield fact
 
 
 def _same(one: Any, other: Any) -> bool:

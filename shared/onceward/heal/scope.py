@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from onceward.heal import rivals
 from onceward.heal.rules import statements
-from onceward.heal.rules.facts import Fact, Harmless, Holder
+from onceward.heal.rules.facts import GENERAL, Fact, Harmless, Holder
 from onceward.heal.rules.statements import Statement
 from onceward.heal.rules.words import terms, vocabulary
 
@@ -79,7 +79,13 @@ class Scope:
                 if each.kind not in kinds:
                     continue
                 holder, subject = each.fact.holder, each.subject - around
-                if holder.subject - around and not holder.near and self._has_amount(holder):
+                if (
+                    not statements.LABELS.isdisjoint(holder.name[-1:])
+                    and field >= (own := {*each.fact.words})
+                    and not own <= GENERAL
+                ):
+                    rank = 0  # as in `current_units: {"speed": "kn"}`
+                elif holder.subject - around and not holder.near and self._has_amount(holder):
                     rank = 2
                 elif subject and (subject <= field or field <= subject <= field | _ANY_AMOUNT):
                     rank = 0

@@ -28,7 +28,7 @@ class Shape:
     """What a whole number of its currency counts: "minor" or "major" units."""
     naive: bool = False
     bounds: list[str] = field(default_factory=list)
-    """The first and the last day that a date may be, where the schema names them."""
+    """The least and the greatest value, or day, where the schema names them."""
     choices: list[Any] = field(default_factory=list)
     parts: list["Shape"] = field(default_factory=list)
     """A list's or a map's item, a tuple's items, or a union's members."""
@@ -109,8 +109,10 @@ def _plain_test(shape: Shape) -> Callable[[Any], bool] | None:
         ),
         "choice": lambda it: type(it) is str and it in choices,
         "bool": lambda it: type(it) is bool,
-        "int": lambda it: type(it) is int and it > -999,
-        "float": lambda it: type(it) in (int, float, Decimal) and -999 < float(it) < 1e300,
+        "int": lambda it: type(it) is int and placeholders.is_ordinary(it),
+        "float": lambda it: (
+            type(it) in (int, float, Decimal) and 0 < float(it) < 1e300 and placeholders.is_ordinary(it)
+        ),
         "decimal": lambda it: type(it) is str and len(it) <= 100 and bool(numbers.PLAIN.fullmatch(it)),
         "date": lambda it: (
             type(it) is str and bool(dates.ISO_DATE.fullmatch(it)) and not placeholders.is_date(it)
@@ -138,7 +140,7 @@ class _Builder:
         shape = Shape(core=core, definitions=self.definitions)
         while True:
             kind = core["type"]
-            if not shape.unit:
+            if not (shape.unit or shape.whole):
                 shape.unit, shape.whole = core.get("metadata", {}).get(units.METADATA, (None, None))
             shape.naive |= core.get("tz_constraint") == "naive"
             shape.bounds += [str(core[bound])[:10] for bound in ("ge", "le") if bound in core]

@@ -17,7 +17,7 @@ GENERAL = vocabulary("""
     provider origin service server system api feed sync cache lookup fetch query search request operation
     processing served returned return match shard node replica region dependency sensor reading observation
     measurement output setting option config format page paging pagination link cursor http ret resp rsp
-    odata only very
+    odata only very statistic stat metric
 """)
 """Words that name no subject. A key made of these and one telling word speaks of the reply itself."""
 

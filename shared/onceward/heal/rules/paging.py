@@ -32,6 +32,8 @@ def signs_of_more(
             more = block and value is False
         elif type(value) is not int:
             more = words == {"cursor"} and isinstance(value, str) and bool(value)
+        elif words & name and words - name <= {"total", "count", "num", "number", "of"}:
+            more = value > length and (words - name != {"total"} or block)
         elif "page" in words:
             more = value > 1 and (fact.words[-1] in ("page", "count") and "per" not in words)
         elif words <= {"total", "count"} and len(words) == 1:  # in a record, `total` is money

@@ -4,13 +4,30 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from onceward.heal.rules.words import vocabulary
+
 # The zeros and limits of Unix, Windows, Excel, SQL Server and MySQL, and what people type for "never".
 _DAYS = re.compile(
     r"0|1000-01-01|1601-01-01|1753-01-01|1800-01-01|1899-12-3[01]|1900-01-01|1901-12-13|1904-01-01|1969-12-31"
     r"|1970-01-01|2038-01-19.03:14|2079-06-06|2099-12-31|2106-02-07|2999|[3-9]"
 )
-_NUMBERS = frozenset(map(Decimal, ("-999", "-999.9", "-999.99", "-9999", "-9999.9", "-99999")))
-_TEXTS = frozenset({"undefined", "null", "NaN", "[object Object]", "[REDACTED]", "REDACTED", "#N/A", "#REF!"})
+_NUMBERS = frozenset(
+    map(Decimal, ("-999", "-999.9", "-999.99", "-9999", "-9999.9", "-99999", "999.9", "9999.9"))
+)
+_LIMITS = frozenset(
+    sign * 2**bits + step for bits in (31, 32, 53, 63, 64) for sign, step in ((1, -1), (-1, 0))
+)
+_TEXTS = re.compile(
+    r"undefined|null|NULL|NaN|\[object Object\]|#REF!|[-?*•_]+|[xX]{3,}|\{\{.*\}\}|\$\{.*\}"
+    r"|0{8}(-0{4}){3}-0{12}|(?i:#?n/a|tb[adc]|lorem ipsum.*|\W?(unknown|redacted|hidden|removed|deleted"
+    r"|unavailable|not (available|set|found|provided)|placeholder)\W?)"
+)
+_NEVER_NEGATIVE = vocabulary("""
+    count quantity qty duration age humidity price distance weight length width height size speed population
+    seat capacity stock available remaining rating volume area mileage odometer battery
+""")
+_NEVER_ZERO = vocabulary("duration weight length width height")
+_TEXT_IS_FREE = vocabulary("description note comment text body message content status state type reason last")
 
 
 def is_date(text: str) -> bool:
@@ -18,9 +35,28 @@ def is_date(text: str) -> bool:
     return bool(_DAYS.match(text))
 
 
-def is_measurement(value: Any) -> bool:
-    return type(value) in (int, float, Decimal) and value < -998 and Decimal(str(value)) in _NUMBERS
+def is_number(value: Any, name: tuple[str, ...], *, measured: bool) -> bool:
+    """`name` holds the words of the field's name. A `measured` number has a unit, and is not money."""
+    number = Decimal(str(value))
+    if number == -1:
+        return (
+            measured and not {"temp", "temperature", "c", "f", "change", "delta", "offset", "delay"} & {*name}
+        ) or not _NEVER_NEGATIVE.isdisjoint(name)
+    if not number:
+        return not _NEVER_ZERO.isdisjoint(name)
+    if number in _NUMBERS:
+        return measured or not {"amount", "total", "balance", "price", "cent"} & {*name}
+    return (
+        number in _LIMITS
+        or number in ((9999, 99999, 65535, 32767, -32768) if measured else ())
+        or number in (9999999, 99999999, 999999999)
+    )
 
 
-def is_text(text: str) -> bool:
-    return text in _TEXTS
+def is_ordinary(value: Any) -> bool:
+    """A quick test, which most numbers pass, that it is no placeholder for any field."""
+    return bool(0 < value < 999) or not (value <= 0 or is_number(value, (), measured=True))
+
+
+def is_text(text: str, name: tuple[str, ...] = ()) -> bool:
+    return len(text) <= 40 and bool(_TEXTS.fullmatch(text)) and _TEXT_IS_FREE.isdisjoint(name)

@@ -16,6 +16,7 @@ from onceward.heal.rules.words import fold, terms, vocabulary
 _ERRORS = vocabulary("error err errno errcode errmsg errorcode fault exception failure problem")
 _SUCCESS = vocabulary("success succeeded successful ok")
 _GOOD = _SUCCESS | vocabulary("""
+    confirmed measured known
     valid complete found fresh reliable accurate healthy final exact authoritative consistent trusted exist
     matched synced calibrated current usable reachable realtime
 """)
@@ -35,10 +36,15 @@ _DOUBTFUL = vocabulary("""
     provisional preliminary imputed interpolated extrapolated indicative unverified unconfirmed uncalibrated
     ambiguous mismatch conflict redacted masked suppressed withheld sampled capped clipped expired superseded
     obsolete deleted voided void retracted revoked reversed invalidated exceeded unsupported lagging
-    inverted
+    inverted hidden substitute substituted nearest fuzzy guessed inferred predicted projected rounded stub
+    preview dry unsynced desynced
 """)
 _ENDED = vocabulary("cancelled canceled withdrawn")
-_BAD_FLAGS = _GRAVE | _FAILED | _DOUBTFUL | _ENDED | vocabulary("test demo sample limited")
+_NEVER_GOOD = vocabulary("""
+    stale outdated degraded placeholder fallback defaulted dummy mock mocked unreliable corrupt corrupted
+    simulated synthetic
+""")
+_BAD_FLAGS = _GRAVE | _FAILED | _DOUBTFUL | _ENDED | vocabulary("test demo sample limited unknown")
 _UNFINISHED = vocabulary("pending processing queued progress running unknown warning warn maintenance retry")
 _STATES = vocabulary("""
     status state result outcome code quality qc health freshness severity level flag validity ack condition
@@ -66,7 +72,8 @@ _TROUBLE = re.compile(
     r"|verified|supported|applied|recogni[sz]ed|up.to.date)|no (data|results?|match|records?)|fall(ing )?back"
     r"|fell back|placeholder|dummy|mock|simulated|(sample|test|demo|cached|default|estimated) (data|values?"
     r"|results?|copy|response|rates?|prices?)|defaults|last.known|inaccurate|unreliable|omitted|offline|outage"
-    r"|exceeded|superseded|corrupt\w*|do not (use|rely)|has expired|only the first|may be (missing|wrong))\b"
+    r"|exceeded|superseded|corrupt\w*|do not (use|rely)|has expired"
+    r"|out of sync|only the first|may be (missing|wrong))\b"
 )
 _HARMLESS_PHRASE = re.compile(
     r"\b(no|without|0|zero) (\w+ )?(errors?|failures?|failed|outages?)|\berrors? (and|or) omissions"
@@ -131,7 +138,7 @@ def check(
 
     for fact in facts:
         holder, words = fact.holder, fact.words
-        if holder.past or not _may_report(words, holder.name, ours):
+        if holder.past or not (_may_report(words, holder.name) or _is_verdict(fact)):
             continue
         about = not holder.subject or not holder.subject.isdisjoint(ours)
         in_block = wrapper or not holder.near
@@ -158,9 +165,29 @@ _TELLING = (
 
 
 @lru_cache(4096)
-def _may_report(words: tuple[str, ...], under: tuple[str, ...], ours: frozenset[str]) -> bool:
+def _may_report(words: tuple[str, ...], under: tuple[str, ...]) -> bool:
     """Most keys hold none of the words that the rules below look for."""
     return not (_TELLING.isdisjoint(words) and _STATES.isdisjoint(under)) and not is_past(words)
+
+
+def _is_verdict(fact: Fact) -> bool:
+    """A value such as "stale" anywhere, or "failed" in `meta`, needs no key to explain it."""
+    value, holder = fact.value, fact.holder
+    if type(value) is not str or len(value) > 24 or holder.subject or not (said := _state_words(value)):
+        return False
+    if is_past(fact.words) or not _SETTINGS.isdisjoint((*fact.words, *holder.name)):
+        return False
+    bad = _NEVER_GOOD if holder.near else _GRAVE | _FAILED | {"unavailable", "expired"}
+    return not bad.isdisjoint(said) and (bad | GENERAL).issuperset(said)
+
+
+def _state_words(text: str) -> tuple[str, ...]:
+    said = terms(text)
+    return (
+        ("stale",)
+        if (said[:2] == ("out", "of") and said[2:] in (("date",), ("sync",))) or said == ("last", "known")
+        else said
+    )
 
 
 def _reports_success(key: str, value: Any) -> bool:
@@ -218,11 +245,13 @@ def _state(fact: Fact, ours: frozenset[str]) -> tuple[str, ...]:
         value = " ".join(item for item in value[:10] if isinstance(item, str))
     if not isinstance(value, str) or len(value) > 60 or value.count(" ") > 3 or "/" in value:
         return ()
+    if _is_verdict(fact):
+        return _state_words(value)
     if _STATES.isdisjoint(fact.words):  # as in `quality: {"price": "stale"}`
         return terms(value) if not _STATES.isdisjoint(fact.holder.name) and ours >= set(fact.words) else ()
     subject = set(fact.words) - GENERAL - _STATES
     if subject <= ours:
-        return terms(value)
+        return _state_words(value)
     # `pricing_status` may be "timeout", while `payment_status` may well be "partial".
     return tuple(word for word in terms(value) if word in _GRAVE - {"partial", "incomplete", "error"})
 
@@ -243,6 +272,8 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
             dated = dated and bool(value) and truth(value) is None and words != ("stale", "at")
             if not negated and (truth(value) is True or (counted and about) or listed or dated):
                 return True
+        if about and value is True and not negated and not (_NEVER_GOOD - ours).isdisjoint(words):
+            return True
         if close and _names(words, _GOOD, ours) and type(value) is not int and truth(value) is negated:
             return True
     if about and _MOVED.fullmatch(" ".join(words)) and _says_something(value):

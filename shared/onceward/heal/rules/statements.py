@@ -18,7 +18,9 @@ _DIGITS = vocabulary("scale exponent decimal precision")
 _FACTOR = vocabulary("multiplier multiple mult divisor divider scaling factor nominal per denominator")
 LABELS = _UNIT | _CURRENCY | _ZONE | _DIGITS | _FACTOR | vocabulary("calendar sign negative")
 _NO_SUBJECT = GENERAL | LABELS
-_NO_SUBJECT |= vocabulary("iso alpha numeric name symbol id time utc gmt place digit minor iana abbreviation")
+_NO_SUBJECT |= vocabulary(
+    "iso alpha numeric name symbol id time utc gmt place digit minor iana abbreviation local"
+)
 _SCALES = {
     word: scale
     for scale, spellings in {
@@ -47,6 +49,7 @@ _PERIODS = {
     for word in spellings.split()
 }
 _EACH = vocabulary("ea each pc pcs pce piece item unit count standard default auto none")
+_OF_TIME = vocabulary("time timestamp timezone tz clock date datetime")
 _PACKS = vocabulary("case cs box boxes bx carton ctn pallet plt pack pk dozen dz doz gross crate bundle")
 _SYSTEMS = {"imperial": "imperial", "us": "imperial", "english": "imperial", "customary": "imperial"}
 _SYSTEMS |= {"metric": "metric", "si": "metric"}
@@ -121,6 +124,8 @@ def _in_label(label: str, cues: frozenset[str], key: tuple[str, ...]) -> tuple[t
         return (("calendar", calendar),) if (calendar := dates.other_calendar(label)) else ()
     if _IANA.fullmatch(label) or label in ("UTC", "GMT") or (cues & _ZONE and _is_zone(label, key)):
         return (("zone", label),)
+    if "local" in terms(label) and not _OF_TIME.isdisjoint(key):
+        return (("zone", "local"),)
     if label.upper().startswith("YYYY-DD"):
         return (("calendar", "another order"),)
     if "sign" in cues and label.lower() in ("-", "negative", "minus", "-1"):
@@ -171,6 +176,8 @@ def _in_flag(key: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
     """As in `amounts_in_cents: true`."""
     if (scale := scale_in(key)) and ("in" in key or "unit" in key):
         return (("scale", scale),)
+    if "local" in key and not _OF_TIME.isdisjoint(key):
+        return (("zone", "local"),)
     if "negative" in key and "allow" not in key:
         return (("scale", "negative"),)
     return (("system", "imperial"),) if "imperial" in key else ()
@@ -199,7 +206,7 @@ def _in_prose(text: str) -> Iterator[tuple[str, str]]:
         r"\btimes?(tamps)? (are |is |shown |given )+(in )?(local|utc|gmt|[a-z]+ time|[a-z]{1,3}[sde]t)\b",
         text,
     ):
-        yield "zone", "in words"
+        yield "zone", "local" if "local" in text else "in words"
     for phrase in _SAID_IN.findall(text):
         for word in phrase.split():
             scale = scale_in(terms(word))

@@ -28,7 +28,8 @@ _DISPUTED = re.compile(
 )
 _ANY_CASE = re.compile(r"[A-Z]{3}|[a-z]{4,}|kgs?|g|lbs?|oz|[kc]m|ft")  # but "Mg" is not "mg"
 _PREFIXES = ("", "micro", "milli", "centi", "deci", "kilo", "mega", "giga", "kibi", "mebi", "gibi")
-_WITH_UNIT = re.compile(r"(.*\d) ?((?:[^\W\d]|°)[^\d]*[23]?)")
+_WITH_UNIT = re.compile(r"(.*\d) ?((?:[^\W\d]|[°%])[^\d]*[23]?)")
+_ISO_PERIOD = re.compile(r"P(?=.*\d)(?:(\d+)D)?(?:T(?:(\d+)H)?(?:(\d+)M)?(?:(\d+(?:\.\d\d?)?)S)?)?")
 _CURRENCY_FIRST = re.compile(r"^([A-Z]{3}) ?([-\d].*)")
 _ROUNDED = Context(prec=24)  # a factor such as 1/60 is itself rounded, at 28 digits
 _UNIT_KEYS = ("unit", "units", "uom", "unittext", "unitcode", "unitofmeasure", "unitofmeasurement")
@@ -95,15 +96,18 @@ class Unit:
     """Declares a number's unit or currency: `Annotated[float, Unit("kg")]`.
 
     `whole` says what a whole number of a currency counts in the reply. With "minor", 1250 is read as 12.50.
+    `Unit(whole="minor")` is for an amount in whichever currency the reply names.
     """
 
-    name: str
+    name: str | None = None
     whole: Literal["minor", "major"] | None = None
 
     def __post_init__(self) -> None:
         if self.whole not in (None, "minor", "major"):
             raise Refused('whole must be "minor" or "major"')
-        if self.whole and self.name not in currencies.CODES:
+        if not (self.name or self.whole):
+            raise Refused('Unit needs a name, such as "kg"')
+        if self.whole and self.name and self.name not in currencies.CODES:
             raise Refused(f"whole is for a currency, and {self.name!r} is no ISO 4217 code")
 
     def __get_pydantic_core_schema__(self, source: Any, handler: Any) -> Any:
@@ -181,6 +185,9 @@ def readings(value: Any, unit: str, stated: list[str]) -> list[Reading]:
         value = amounts[0]
     if isinstance(value, str) and len(value) <= 100:
         text = narrow(value)
+        if period := _ISO_PERIOD.fullmatch(text):
+            parts = zip(period.groups(), (86400, 3600, 60, 1), strict=True)
+            value = text = f"{sum(Decimal(part or 0) * seconds for part, seconds in parts)} s"
         if suffixed := _WITH_UNIT.fullmatch(_CURRENCY_FIRST.sub(r"\2 \1", text) if unit.isupper() else text):
             value, own = suffixed[1], [*own, suffixed[2]]
     if own:  # a unit that comes with the number outranks the one in its key
