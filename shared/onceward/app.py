@@ -14,13 +14,14 @@ from onceward.backends.connect import connect, settings_of
 from onceward.dead_letters.topic import in_process
 from onceward.errors import OncewardError
 from onceward.graphs.registry import Graphs
-from onceward.runs import commands, resuming, upgrade, views, wakeups
+from onceward.runs import commands, resuming, settling, upgrade, views, wakeups
 from onceward.runs.adoption import Adoption
-from onceward.runs.commands import Actor, RunCommand, Signature, Verdict
+from onceward.runs.commands import Actor, RunCommand, Signature
 from onceward.runs.model import IfBusy
 from onceward.runs.queries import Queries
+from onceward.runs.settling import NOT_GIVEN, Settled, Verdict
 from onceward.runs.submit import Submission, submit
-from onceward.runs.thread import Thread
+from onceward.runs.thread import Change, Thread
 from onceward.runs.thread_api import Threads
 from onceward.runs.views import EffectView, Run, RunSummary
 from onceward.settings import Settings
@@ -172,18 +173,28 @@ class App:
         thread_id: str,
         verdict: Verdict,
         *,
-        result: Any = None,
+        result: Any = NOT_GIVEN,
         effect_id: str | None = None,
         run_id: str | None = None,
+        overrule: bool | None = None,
         **who: Unpack[Signature],
-    ) -> Run:
-        """Say what became of an effect, before a `retry` or a `roll_back`.
+    ) -> Settled:
+        """Say what became of an effect of a run that is not running. The reply says what `follows`.
 
         "applied": it happened, with this `result`. "not_applied": it did not, so it may be sent.
         "keep": the recorded call stands for the node's new one, although the arguments changed.
+
+        With `effect_id` it overrules a known outcome, unless `overrule` is False. A verdict that was also
+        given before the call's latest send could be a repeat, so that needs `overrule=True`.
         """
-        command = partial(commands.settle, effect_id=effect_id, verdict=verdict, result=result)
-        return self._perform(thread_id, run_id, who, command)
+        follows = ""
+
+        def command(change: Change, number: int) -> None:
+            nonlocal follows
+            follows = settling.settle(change, number, effect_id, verdict, result, overrule)
+
+        run = self._perform(thread_id, run_id, who, command)
+        return Settled(**vars(run), follows=follows)
 
     def roll_back(self, thread_id: str, run_id: str | None = None, **who: Unpack[Signature]) -> Run:
         """Have workers run the undos of the run's effects, last first. It then ends as cancelled."""
@@ -216,7 +227,10 @@ class App:
         frame: int | None = None,
         **who: Unpack[Signature],
     ) -> Run:
-        """LangGraph's `update_state`, on a thread that is not running. With `checkpoint_id` it forks."""
+        """LangGraph's `update_state`, on a thread that is not running. With `checkpoint_id` it forks.
+
+        On an unfinished run, values with no `as_node` are a correction: the run stays at its step.
+        """
         from onceward.runs import states
 
         given = {"values": values, "as_node": as_node, "checkpoint_id": checkpoint_id}

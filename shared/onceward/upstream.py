@@ -11,9 +11,11 @@ from langgraph._internal._constants import (
     CONF,
     CONFIG_KEY_CHECKPOINT_MAP,
     CONFIG_KEY_CHECKPOINT_NS,
+    CONFIG_KEY_READ,
     CONFIG_KEY_RESUMING,
     CONFIG_KEY_RUNTIME,
     CONFIG_KEY_SCRATCHPAD,
+    CONFIG_KEY_SEND,
     ERROR,
     ERROR_SOURCE_NODE,
     INTERRUPT,
@@ -41,6 +43,7 @@ from langgraph.pregel._algo import (
 )
 from langgraph.pregel._checkpoint import LATEST_VERSION, channels_from_checkpoint, copy_checkpoint
 from langgraph.pregel._executor import AsyncBackgroundExecutor, BackgroundExecutor
+from langgraph.pregel._io import map_output_values
 from langgraph.pregel._loop import AsyncPregelLoop, PregelLoop, SyncPregelLoop
 from langgraph.pregel._messages import ensure_message_ids
 from langgraph.pregel._runner import PregelRunner
@@ -53,9 +56,11 @@ __all__ = [
     "CONF",
     "CONFIG_KEY_CHECKPOINT_MAP",
     "CONFIG_KEY_CHECKPOINT_NS",
+    "CONFIG_KEY_READ",
     "CONFIG_KEY_RESUMING",
     "CONFIG_KEY_RUNTIME",
     "CONFIG_KEY_SCRATCHPAD",
+    "CONFIG_KEY_SEND",
     "ERROR",
     "ERROR_SOURCE_NODE",
     "INTERRUPT",
@@ -93,6 +98,7 @@ __all__ = [
     "get_callback_manager_for_config",
     "increment",
     "loop_module",
+    "map_output_values",
     "namespace_matches",
     "patch_configurable",
     "prepare_node_error_handler_task",

@@ -236,3 +236,26 @@ def test_breakers_and_learned_repairs(app, sandbox, monkeypatch):
 
     monkeypatch.setattr(admin, "list_breakers", away)
     assert "cannot be read" in visitor.get("/healing").text and "?breakers open" in visitor.get("/").text
+
+
+def broken(state):
+    raise onceward.NotApplied("no")
+
+
+def test_a_skip_shows_what_would_run_next_before_it_acts():
+    app, visitor = started(chain(broken, lambda state: {"value": [state["value"]]}))
+    asked = visitor.press(visitor.get("/run", thread="t"), "See what would run next", text='{"value": "<a>"}')
+    assert "This will run next: n1" in asked.text and app.get("t").status == "dead"
+    visitor.press(asked, "Skip it")
+    work(app)
+    assert app.get("t").values == {"value": ["<a>"]} and "Skipped n0" in visitor.get("/run", thread="t").text
+
+
+def test_a_finished_runs_effect_is_overruled():
+    mail = onceward.effect(lambda: "queued", name="mail")
+    app, visitor = started(chain(lambda state: {"value": mail()}))
+    page = visitor.get("/run", thread="t")
+    assert "nothing is sent" in visitor.press(page, "Record as applied", text='"delivered"').text
+    assert app.effects("t")[0].result == "delivered"
+    visitor.press(page, "Record as not applied")
+    assert app.effects("t")[0].state == "not_applied"

@@ -139,3 +139,24 @@ def test_a_command_that_ends_with_a_dead_run_tells_someone_first(receivers, fail
     command = spawn("""run shop --input '{"text": "silence"}'""")
     assert command.wait(120) == 1
     assert set(receivers.counts().values()) == {1}
+
+
+def test_skip_and_overrule(fail):
+    fail("fail")
+    (letter,) = records("dead-letters list --json")
+    assert "say what runs next" in refusal(f"dead-letters skip {letter['id']}")
+    assert records(f"dead-letters skip {letter['id']} --goto __end__ --dry-run --json") == [{"next": []}]
+    assert records(f"dead-letters skip {letter['id']} --goto __end__ --json")[0]["run_status"] == "done"
+    (effect,) = records(f"show {letter['thread_id']} --json")[0]["effects"]
+    verdict = f"settle {letter['thread_id']} not-applied --effect {effect['id']}"
+    assert "already known to be applied" in refusal(verdict)
+    assert "A roll-back will not undo it" in records(f"{verdict} --overrule --json")[0]["follows"]
+
+
+def test_a_breakpoint_is_passed_by_its_id(project):
+    gated = GRAPH.replace("compile()", 'compile(interrupt_before=["pay", "ship"])')
+    project({"till.py": gated, "langgraph.json": '{"graphs": {"shop": "./till.py:graph"}}'})
+    (gate,) = records("""run shop --thread t --input '{"text": "a"}'""")[0]["breakpoints"]
+    assert gate["id"] in str(onceward("show t").stdout)
+    for _ in range(2):
+        assert records(f"resume t --breakpoint {gate['id']}")[0]["breakpoints"][0]["next"] == ["ship"]

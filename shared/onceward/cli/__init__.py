@@ -21,6 +21,7 @@ COMMANDS = {
     "resume": ("runs", "resume", "Answer a waiting run, or pass a breakpoint."),
     "retry": ("runs", "retry", "Continue a dead run from its last step."),
     "update": ("runs", "update", "Update the state of a thread that is not running."),
+    "settle": ("settle", "settle", "Say what became of an effect, or overrule its outcome."),
     "cancel": ("runs", "cancel", "Cancel a run."),
     "dead-letters": ("dead_letters", "dead_letters", "See what needs a person, and put it right."),
     "breakers": ("breakers", "breakers", "Show and control circuit breakers and learned repairs."),

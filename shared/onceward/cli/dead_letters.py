@@ -13,9 +13,9 @@ from onceward.cli.options import (
     graph_option,
     json_object,
     open_app,
-    parse_json,
     threads_option,
 )
+from onceward.cli.settle import read_verdict, verdict_options
 from onceward.cli.work import finish, polls, require_graph
 from onceward.errors import Refused
 
@@ -147,10 +147,8 @@ def show(name: str, raw: bool, as_json: bool) -> None:
 
 @dead_letters.command()
 @click.argument("name", metavar="ID")
-@click.option(
-    "--values", metavar="JSON", callback=json_object, help="Correct the state first, as update_state."
-)
-@click.option("--as-node", metavar="NODE", help="The node that the correction counts as coming from.")
+@click.option("--values", metavar="JSON", callback=json_object, help="Correct these keys of the state first.")
+@click.option("--as-node", metavar="NODE", help="Go on from this earlier node's edges instead.")
 @click.option("--message", type=click.File("rb"), help="A corrected start message, for an undeliverable one.")
 @click.option("--rate", type=float, help="For an incident: runs a second.  [default: ONCEWARD_RETRY_RATE]")
 @_working
@@ -203,9 +201,30 @@ def retry(
 
 @dead_letters.command()
 @click.argument("name", metavar="ID")
-@click.argument("verdict", type=click.Choice(["applied", "not-applied", "keep"]))
-@click.option("--result", metavar="JSON", help="What the call returned, if it was applied.")
-@click.option("--effect", "effect_id", metavar="EFFECT_ID", help="Which effect, if several are in doubt.")
+@click.option("--node", metavar="NODE", help="The node to skip.  [default: the one that failed]")
+@click.option("--values", metavar="JSON", callback=json_object, help="What the node would have returned.")
+@click.option("--goto", multiple=True, metavar="NODE", help="What follows it, in place of its edges.")
+@click.option("--dry-run", is_flag=True, help="Only say what would run next.")
+@_working
+@_operation
+def skip(
+    name: str, dry_run: bool, no_wait: bool, threads: int, specs: tuple[str, ...], as_json: bool, **rest: Any
+) -> None:
+    """Take the node that failed as finished, and go on. With `--goto __end__`, nothing follows it."""
+    app = _open(specs, name, no_wait)
+    what: dict[str, Any] = {key: rest.pop(key) or None for key in ("node", "values", "goto")}
+    if dry_run or app.dead_letters.show(name).status == "open":
+        after = app.dead_letters.after_skip(name, **what)
+        if dry_run:
+            output.details({"next": list(after) if as_json or after else "the end"}, as_json=as_json)
+            return
+        output.note(f"Next: {', '.join(after) or 'the end of the run'}.")
+    _conclude(app, app.dead_letters.skip(name, **what, **rest), no_wait, threads, as_json)
+
+
+@dead_letters.command()
+@click.argument("name", metavar="ID")
+@verdict_options
 @_operation
 def settle(
     name: str, verdict: Any, result: str | None, specs: tuple[str, ...], as_json: bool, **rest: Any
@@ -217,10 +236,14 @@ def settle(
     not-applied  It did not happen, and a retry sends it.
     keep         The recorded call stands for the node's new one.
     """
-    if verdict == "applied" and result is None:  # the node would go on with None, and it cannot be changed
-        raise Refused("pass what the call returned as --result JSON, or --result null if it returns nothing")
-    value = None if result is None else parse_json(result, "--result")
-    letter = open_app(specs).dead_letters.settle(name, verdict.replace("-", "_"), result=value, **rest)
+    app = open_app(specs)
+    letter = app.dead_letters.settle(name, **read_verdict(verdict, result), **rest)
+    for thread_id, run_id in _run_of(letter):
+        said = [
+            note["follows"] for note in app.queries.detail(thread_id, run_id).notes() if "follows" in note
+        ]
+        if said:
+            output.note(said[-1])
     output.details(
         output.fields(letter) if as_json else {"id": letter.id, "status": letter.status}, as_json=as_json
     )

@@ -219,14 +219,16 @@ def _continue(
 @graph_option
 @output.json_option
 def update(thread: str, specs: tuple[str, ...], as_json: bool, **options: Any) -> None:
-    """Update THREAD's state, as LangGraph's update_state does. Its run must not be running.
+    """Update THREAD's state. An unfinished run stays at its step, unless --as-node moves it.
 
     Values pass through the graph's reducers. To bypass one, write {"KEY": {"__overwrite__": VALUE}}.
     """
     output.divert_prints()
     app = open_app(specs)
     require_graph(app, app.queries.detail(thread).graph)
-    _report(app, app.update_state(thread, **options), as_json)
+    _report(app, run := app.update_state(thread, **options), as_json)
+    if run.status in ("waiting", "dead"):
+        output.note(f"Next: {', '.join(run.next) or 'the end of the run'}.")
 
 
 @click.command()

@@ -19,11 +19,11 @@ from flask import (
 from flask.typing import ResponseReturnValue
 
 from onceward.console.formatting import moment
-from onceward.console.pages import app
+from onceward.console.pages import app, whole_number
 from onceward.dead_letters.views import DeadLetter, IncidentResult
 from onceward.errors import OncewardError, Refused
 from onceward.heal import admin
-from onceward.runs.commands import Verdict
+from onceward.runs.settling import Verdict
 from onceward.runs.views import Run
 from onceward.storage.ports import Unavailable
 from onceward.util.typed_json import strict_json
@@ -110,13 +110,36 @@ def retry(letter_id: str) -> ResponseReturnValue:
     return _done("retried", app().dead_letters.retry(letter_id, **correction, **_signature()))
 
 
-@routes.post("/dead-letters/<letter_id>/settle")
-def settle(letter_id: str) -> ResponseReturnValue:
+@routes.post("/dead-letters/<letter_id>/skip")
+def skip(letter_id: str) -> ResponseReturnValue:
+    """The first press only shows what would run next."""
+    what: dict[str, Any] = {
+        "values": _json(_text(), "the node's result") if _text().strip() else None,
+        "goto": [each.strip() for each in request.form.get("goto", "").split(",") if each.strip()] or None,
+    }
+    if "confirmed" not in request.form:
+        after = app().dead_letters.after_skip(letter_id, **what)
+        return render_template("skip.html", letter_id=letter_id, after=after, text=_text())
+    return _done("retried", app().dead_letters.skip(letter_id, **what, **_signature()))
+
+
+def _verdict() -> dict[str, Any]:
     verdict = cast(Verdict, request.form.get("verdict"))
     result = _json(_text(), "the result") if verdict == "applied" else None
-    effect_id = request.args.get("effect")
-    letter = app().dead_letters.settle(letter_id, verdict, result=result, effect_id=effect_id, **_signature())
-    return _done("settled", letter)
+    return {"verdict": verdict, "result": result, "effect_id": request.args.get("effect")}
+
+
+@routes.post("/dead-letters/<letter_id>/settle")
+def settle(letter_id: str) -> ResponseReturnValue:
+    return _done("settled", app().dead_letters.settle(letter_id, **_verdict(), **_signature()))
+
+
+@routes.post("/run/overrule")
+def overrule() -> ResponseReturnValue:
+    effects = app().effects(request.args.get("thread", ""), request.args["id"])
+    if (request.args.get("effect"), whole_number("sends") or 0) not in [(it.id, it.sends) for it in effects]:
+        raise Refused("the effect has been sent again since it was shown")
+    return _command("settled", app().settle, **_verdict(), overrule=True)
 
 
 @routes.post("/dead-letters/<letter_id>/roll-back")

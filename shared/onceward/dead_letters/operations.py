@@ -5,6 +5,7 @@ acts only if the run is still in the very death that the letter names.
 """
 
 import json
+import uuid
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -17,13 +18,12 @@ from onceward.dead_letters import incidents, records, sinks, views
 from onceward.dead_letters.catalogue import Catalogue
 from onceward.dead_letters.records import Action, Letter
 from onceward.dead_letters.views import DeadLetter, IncidentResult
-from onceward.effects.model import digest, read_effects
+from onceward.effects.model import digest
 from onceward.errors import OncewardError, Refused
-from onceward.runs import commands, outbox, status, wakeups
+from onceward.runs import commands, outbox, settling, status, wakeups
 from onceward.runs.commands import Actor
 from onceward.runs.model import RunRecord
 from onceward.runs.thread import Archived, Change, Thread
-from onceward.runs.views import EffectView
 from onceward.state.codec import fingerprint
 from onceward.storage.envelope import unpack
 from onceward.storage.layout import ACTIONS, LETTER, OPEN_LETTERS, incident_lane, letter_part
@@ -69,7 +69,9 @@ class DeadLetters(Catalogue):
         by: str | None = None,
         why: str = "",
     ) -> DeadLetter:
-        """Continue the run, after `update_state(values, as_node)` if they are given.
+        """Continue the run at the step that failed, with its state corrected by `values`.
+
+        With `as_node`, it goes on from that node's edges instead.
 
         An undeliverable message is submitted again, or the corrected `message` in its place.
         """
@@ -86,40 +88,95 @@ class DeadLetters(Catalogue):
             return self._act(letter.id, _request("retried", by, why), _retry)
 
         def edit(change: Change, run: RunRecord) -> None:
-            from onceward.runs.correcting import correct
+            from onceward.runs import states
 
             _require_dead(run)
-            correct(change, self.host.worker.prepared, values, as_node)
+            states.correct(change, self.host.worker.prepared, values, as_node)
             commands.retry(change, run.number)
 
         mark = fingerprint((values, as_node), name="the corrected state").hex()
         return self._act(letter.id, _request("retried", by, why, "with corrected state", mark), edit)
 
-    def settle(
+    def skip(
         self,
         letter_id: str,
-        verdict: commands.Verdict,
+        node: str | None = None,
         *,
-        result: Any = None,
-        effect_id: str | None = None,
+        values: Any = None,
+        goto: str | Sequence[str] | None = None,
         by: str | None = None,
         why: str = "",
     ) -> DeadLetter:
-        """Say what became of an effect, as `App.settle` does. A dead run stays open, to be retried."""
-        commands.check_verdict(verdict)
-        if result is not None and verdict != "applied":
-            raise Refused("only an effect that was applied has a result")
-        mark = fingerprint(result, name="the result")
+        """Take the node that failed as finished, with `values` for its result, and continue the run.
+
+        Its edges say what follows, or `goto` in their place. `after_skip` tells beforehand.
+        """
+        letter, _ = records.load_letter(self.store, letter_id)
+        after = () if letter.closed_at else self.after_skip(letter.id, node, values=values, goto=goto)
 
         def edit(change: Change, run: RunRecord) -> None:
-            for record in read_effects(self.store, change.part, run.number, run.steps):
-                known = record.id == effect_id and record.state == verdict == "applied"
-                if known and fingerprint(EffectView.of(record).result, name="the result") != mark:
-                    raise Refused(f"effect {record.id} is already known to be applied, with another result")
-            commands.settle(change, run.number, effect_id, verdict, result)
+            self._skip(change, node, values, goto)
+            commands.retry(change, run.number)
+
+        mark = fingerprint(("skip", node, values, goto), name="the node's result").hex()
+        detail = one_line(f"skipping {node or 'the node that failed'}; next: {', '.join(after) or 'the end'}")
+        return self._act(letter.id, _request("retried", by, why, detail, mark), edit)
+
+    def after_skip(
+        self,
+        letter_id: str,
+        node: str | None = None,
+        *,
+        values: Any = None,
+        goto: str | Sequence[str] | None = None,
+    ) -> tuple[str, ...]:
+        """The nodes that would run next after this `skip`. With none, the run would end. Changes nothing."""
+        letter, _ = records.load_letter(self.store, letter_id)
+        if not (letter.thread_id and letter.run_id):
+            raise Refused(f"dead letter {letter.id} has no run: it can be {_left_for(letter)}")
+        thread = Thread(self.backend, letter.thread_id)
+        thread.load()
+        if not thread.head.run.dead_letter_open or thread.head.run.dead_letter_id != letter.id:
+            raise records.too_late(letter)
+        return self._skip(Change(thread, thread.head), node, values, goto)
+
+    def _skip(
+        self, change: Change, node: str | None, values: Any, goto: str | Sequence[str] | None
+    ) -> tuple[str, ...]:
+        from onceward.runs import states
+
+        _require_dead(change.run)
+        targets = [goto] if isinstance(goto, str) else goto
+        return states.skip(change, self.host.worker.prepared, node, values, targets)
+
+    def settle(
+        self,
+        letter_id: str,
+        verdict: settling.Verdict,
+        *,
+        result: Any = settling.NOT_GIVEN,
+        effect_id: str | None = None,
+        overrule: bool = False,
+        by: str | None = None,
+        why: str = "",
+    ) -> DeadLetter:
+        """Say what became of an effect, as `App.settle` does. A dead run stays open, to be retried.
+
+        An outcome that is already known is changed only with `overrule`.
+        """
+        settling.check_verdict(verdict)
+        given = None if result is settling.NOT_GIVEN else result
+        if given is not None and verdict != "applied":
+            raise Refused("only an effect that was applied has a result")
+        mark = fingerprint(given, name="the result")
+
+        def edit(change: Change, run: RunRecord) -> None:
+            settling.settle(change, run.number, effect_id, verdict, result, overrule)
 
         request = _request("settled", by, why, one_line(f"{effect_id or 'the effect'}: {verdict}"))
-        return self._act(letter_id, request, edit, once=digest(verdict, effect_id, mark))
+        return self._act(
+            letter_id, request, edit, once=uuid.uuid4().hex if overrule else digest(verdict, effect_id, mark)
+        )
 
     def roll_back(self, letter_id: str, *, by: str | None = None, why: str = "") -> DeadLetter:
         """Have workers undo the run's effects, last first. It then ends as cancelled."""

@@ -8,23 +8,19 @@ no mutation. `perform` commits a command, together with who asked for it and why
 import getpass
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple, TypedDict, get_args
-
-from msgspec.structs import replace
+from typing import NamedTuple, TypedDict
 
 from onceward.effects.journal import note_row
 from onceward.effects.model import EffectRecord, read_effects, writes
 from onceward.effects.position import in_doubt
-from onceward.errors import NotFound, Refused
+from onceward.errors import Refused
 from onceward.runs import outbox, status, wakeups
 from onceward.runs.model import QUEUED, Failure, RunRecord, Slot, parse_failure
 from onceward.runs.thread import Archived, Change, Thread
-from onceward.state.codec import encode
 from onceward.stepping.contract import Cursor
 from onceward.storage.ports import Put
 from onceward.util.text import harmless, one_line
 
-Verdict = Literal["applied", "not_applied", "keep"]
 RunCommand = Callable[[Change, int], None]
 
 SIGNED = "signed"  # the kind of note that says who made the note of the same moment, and why
@@ -161,60 +157,6 @@ def dismiss(change: Change, run: RunRecord) -> None:
     if not run.finished:
         cancel(change, run.number)
     change.save(run)
-
-
-def check_verdict(verdict: str) -> None:
-    if verdict not in get_args(Verdict):
-        raise Refused('the verdict must be "applied", "not_applied" or "keep"')
-
-
-def settle(change: Change, number: int, effect_id: str | None, verdict: Verdict, result: Any) -> None:
-    check_verdict(verdict)
-    run = change.run if number == change.run.number else change.thread.run(number)
-    if run is None or run.status == "running":
-        raise refusal(change, "settle an effect of")
-    effects = _effects(change, run, run.steps)
-    record = _pick(change, effects, effect_id, verdict)
-    if verdict == "keep":
-        if record.state != "applied":
-            raise Refused(f"effect {record.id} is {record.state}: first settle whether it happened")
-        settled = replace(record, kept=True)
-    elif verdict == "applied":
-        settled = replace(record, state="applied", result=encode(result, name="the result"), released=False)
-    else:
-        settled = replace(record, state="not_applied", retryable=True, released=True)
-    # Until it is sent again, "it did not happen" can be taken back, unless that freed a business key.
-    open_to_doubt = record.in_doubt or (record.released and not record.business and not run.finished)
-    if verdict != "keep" and not open_to_doubt:
-        if settled.state != record.state:
-            raise Refused(f"effect {record.id} is already known to be {record.state}")
-        settled = record
-    change.mutations += writes(change.part, settled)
-    facts = {"step": run.steps, "effect": record.id, "verdict": verdict}
-    change.mutations.append(Put(note_row(change.part, number, change.now, "settled", **facts)))
-    if run.finished and not any(other.in_doubt for other in effects if other.id != record.id):
-        status.close_dead_letter(change, run, "settled")
-        change.save(run)
-
-
-def _pick(
-    change: Change, effects: list[EffectRecord], effect_id: str | None, verdict: Verdict
-) -> EffectRecord:
-    if effect_id is not None:
-        matches = [record for record in effects if record.id == effect_id]
-    elif verdict == "keep":
-        named = [failure["details"].get("effect") for _, failure in _failures(change.run)]
-        matches = [record for record in effects if record.id in named]
-    else:
-        matches = [record for record in effects if record.in_doubt]
-        matches = matches or [record for record in effects if record.claim]  # its outcome came late
-    if not matches:
-        raise NotFound(
-            f"thread {change.thread.id!r} has no effect {f'{effect_id!r} ' if effect_id else ''}to settle"
-        )
-    if len(matches) > 1:
-        raise Refused(f"name the effect to settle: {', '.join(record.id for record in matches)}")
-    return matches[0]
 
 
 def roll_back(change: Change, number: int) -> None:

@@ -4,14 +4,10 @@ LangGraph reads every channel before it applies an update, so one such value wou
 that mends it. The value is therefore taken out first.
 """
 
-import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from langgraph.channels import BinaryOperatorAggregate, DeltaChannel
-from langgraph.channels.transcript import TranscriptChannel
-from langgraph.types import Overwrite
-from pydantic import BaseModel
+from langgraph.channels import BinaryOperatorAggregate
 
 from onceward.errors import OncewardError, Refused
 from onceward.runs.views import values_in
@@ -20,10 +16,8 @@ from onceward.state.frames import Snapshot
 from onceward.state.progress import TaskRecord, record_name
 from onceward.state.snapshot import VALUE, WRITES
 from onceward.stepping.checkpointer import decode_writes
+from onceward.stepping.corrections import WHOLE_STATE, by_key, has_reducer, overwrites
 from onceward.stepping.progress import StepProgress
-
-_WHOLE_STATE = "__root__"  # LangGraph's one channel for a state that has no keys
-_WITH_A_REDUCER = (BinaryOperatorAggregate, DeltaChannel, TranscriptChannel)
 
 
 def without_refused(snapshot: Snapshot, channels: Mapping[str, object], values: Any) -> Snapshot:
@@ -32,16 +26,18 @@ def without_refused(snapshot: Snapshot, channels: Mapping[str, object], values: 
     Call it inside `reading_for` the graph.
     """
     refused = _refused(snapshot)
-    # The rest of what is refused is work that the update routes afresh: a pending `Send`, or the writes of a
+    # The rest of what is refused is work that can be done afresh: a pending `Send`, or the writes of a
     # finished task. That task runs again, and meets its effects in the journal.
-    keys, given = [key for key in values_in(snapshot) if VALUE + key in refused], _by_key(values)
+    keys, given = [key for key in values_in(snapshot) if VALUE + key in refused], by_key(values)
+    if values is not None:
+        given[WHOLE_STATE] = values
     if left := [key for key in keys if key not in given]:
         raise Refused(
             f"the update must also replace {', '.join(map(repr, left))}: {refused[VALUE + left[0]]}"
         )
     for key in keys:
         # An ordinary update would mean "add this", and yet all that came before would be gone.
-        if isinstance(channels.get(key), _WITH_A_REDUCER) and not _overwrites(given[key]):
+        if has_reducer(channels.get(key)) and not overwrites(given[key]):
             raise Refused(
                 f"{key!r} has a reducer, so give its whole new value as Overwrite(value), or in JSON as "
                 f'{{"__overwrite__": value}}: {refused[VALUE + key]}'
@@ -68,18 +64,3 @@ def _refused(snapshot: Snapshot) -> dict[str, OncewardError]:
         except OncewardError as error:
             refused[name] = error
     return refused
-
-
-def _overwrites(value: Any) -> bool:
-    return isinstance(value, Overwrite) or (isinstance(value, dict) and value.keys() == {"__overwrite__"})
-
-
-def _by_key(values: Any) -> Mapping[str, Any]:
-    named: Mapping[str, Any] = {}
-    if isinstance(values, Mapping):
-        named = values
-    elif isinstance(values, BaseModel):
-        named = {name: getattr(values, name) for name in values.model_fields_set}
-    elif dataclasses.is_dataclass(values):
-        named = {field.name: getattr(values, field.name) for field in dataclasses.fields(values)}
-    return {} if values is None else {_WHOLE_STATE: values, **named}

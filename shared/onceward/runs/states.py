@@ -1,12 +1,15 @@
 """LangGraph's `get_state`, `get_state_history` and `update_state`. Unlike the rest, they need the graph."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from langgraph.types import StateSnapshot
 
 from onceward.errors import Refused
-from onceward.runs import commands, editing, history
+from onceward.runs import commands, correcting, editing, history
+from onceward.runs.model import parse_failure
 from onceward.runs.thread import Change, Thread
+from onceward.runs.views import values_in
 from onceward.stepping.history import state_snapshot
 from onceward.stepping.prepared_graph import PreparedGraph, PreparedGraphs
 
@@ -40,6 +43,34 @@ def update(
     """A command."""
     commands.require_turn(change, number, "update")
     editing.update_state(change, to_update(change.thread, graphs), values, as_node, checkpoint_id)
+
+
+def correct(change: Change, graphs: PreparedGraphs, values: Any, as_node: str | None) -> None:
+    """The update before a dead run's retry. Nobody sees where it leads, so it may not skip or end."""
+    run, prepared = change.run, to_update(change.thread, graphs)
+    if as_node in run.cursor.next:
+        raise Refused(f"as_node would skip node {as_node}. If that is meant, use `skip`")
+    known = {*prepared.graph.channels, *values_in(change.thread.state().snapshot)}
+    moves = as_node is not None or not run.started
+    if moves and isinstance(values, dict) and (strange := [key for key in values if key not in known]):
+        raise Refused(f"the state of the graph has no key {strange[0]!r}")
+    with correcting.explained(prepared):
+        editing.update_state(change, prepared, values, as_node, None)
+    if as_node and not run.cursor.next:
+        raise Refused(f"no edge leads on from node {as_node}, so the run would end: leave as_node out")
+
+
+def skip(
+    change: Change, graphs: PreparedGraphs, node: str | None, values: Any, goto: Sequence[str] | None
+) -> tuple[str, ...]:
+    """Returns the nodes that will run next. With no node named, it is the one that failed."""
+    run = change.run
+    if run.rolling_back or not run.started:
+        raise Refused("the run has no node to skip: it is being rolled back, or has not taken its input")
+    failed = parse_failure(run.failure)["node"] if run.failure else None
+    if (node := node or failed) is None:
+        raise Refused(f"name the node to skip: {', '.join(run.cursor.next)}")
+    return tuple(correcting.skip(change, to_update(change.thread, graphs), node, values, goto))
 
 
 def to_update(thread: Thread, graphs: PreparedGraphs) -> PreparedGraph:

@@ -26,7 +26,7 @@ def supersede(change: Change, *, discard: bool) -> None:
     commands.sign(change, run.number, commands.Actor("onceward", "new input took its place"))
     change.save(run)
     if discard:
-        _abandon(change, run.number, 0)
+        abandon(change, run.number, 0)
         if (
             earlier and earlier.status == "cancelled"
         ):  # its open tool calls are back, and so are their results
@@ -73,10 +73,10 @@ def abandon_after(change: Change, base: Snapshot) -> None:
             break
         if past.id == wanted:
             steps, wanted = steps + past.counts_as_step, past.parent
-    _abandon(change, header.run, steps)
+    abandon(change, header.run, steps)
 
 
-def _abandon(change: Change, run: int, step: int) -> None:
+def abandon(change: Change, run: int, step: int) -> None:
     head = change.head
     head.abandoned = with_branch(head.abandoned, Branch(run, step, head.run.number))
     head.cut_short = CutShort("unknown")

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from datetime import datetime
+from datetime import UTC, datetime
 
 from onceward.errors import NotFound
 from onceward.runs import history
@@ -10,6 +10,7 @@ from onceward.runs.checkpoint_index import frames_of
 from onceward.runs.model import RunRecord
 from onceward.runs.thread import Thread
 from onceward.runs.views import LazyGraph, StoredValue, values_in
+from onceward.state.corrections import made_between
 from onceward.state.frames import Snapshot
 from onceward.state.snapshot import HEADER, Header, header_of
 
@@ -71,7 +72,8 @@ def _fill(found: StepPage, thread: Thread, run: RunRecord, last: int, graph: Laz
         found.earlier, found.start = frames.before.last, datetime.fromisoformat(header.ts)
     for log in frames.logs():
         header = header_of(log.snapshot)
-        if header and header.run == run.number and before.get(HEADER) != log.snapshot[HEADER]:
+        is_step = before.get(HEADER) != log.snapshot.get(HEADER) or made_between(before, log.snapshot)
+        if header and header.run == run.number and is_step:
             found.steps.append(_step(log.last, header, before, log.snapshot, graph))
         before = log.snapshot
     return before
@@ -86,4 +88,8 @@ def step(thread: Thread, frame: int, graph: LazyGraph) -> StepView:
 
 def _step(frame: int, header: Header, before: Snapshot, after: Snapshot, graph: LazyGraph) -> StepView:
     at, states = datetime.fromisoformat(header.ts), (values_in(before, graph), values_in(after, graph))
+    if made := made_between(before, after):  # it changes a checkpoint, and makes none
+        return StepView(
+            frame, header.id, header.step, "update", [], datetime.fromtimestamp(made.at, UTC), *states
+        )
     return StepView(frame, header.id, header.step, header.source, header.ran, at, *states)

@@ -71,6 +71,17 @@ def memory_of(namespace: str) -> str:
     return f"{STATEFUL}{_key(namespace)}/"
 
 
+def step_prefix(ordinal: int) -> str:
+    """How the path segment of a subgraph's task begins. Keys hash these, so they are a stored format."""
+    return f"subgraph {ordinal} step "
+
+
+def is_before(segment: str, ordinal: int, step: int) -> bool:
+    """Whether this is a task of that subgraph, in a superstep before this one."""
+    rest = segment.removeprefix(step_prefix(ordinal))
+    return rest != segment and int(rest.partition(" ")[0]) < step
+
+
 def records(snapshot: Snapshot) -> Iterator[TaskRecord | SubgraphRecord]:
     return (_decoder.decode(data) for name, data in snapshot.items() if name.startswith(PROGRESS))
 

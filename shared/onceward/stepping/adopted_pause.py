@@ -54,7 +54,7 @@ class AdoptedPause(Struct):
 
     def _shared(self, position: Position, nth: int, candidates: list[str]) -> str | None:
         """The tool calls of one node share their ids. Only one that asks the very question may take it."""
-        asked = mark(_value_being_asked())
+        asked = mark(value_being_asked())
         question = next((each for each in candidates if self.questions.get(each) == asked), None)
         if question is None:
             return None
@@ -92,7 +92,7 @@ def _id(namespace: str, nth: int) -> str:
     return Interrupt.from_ns(None, f"{namespace}{NS_SEP}{nth}" if nth else namespace).id
 
 
-def _value_being_asked() -> object:
+def value_being_asked() -> object:
     """LangGraph's `interrupt` looks for an answer before it shows its value to anything."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not interrupt.__code__:

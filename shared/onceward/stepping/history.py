@@ -23,7 +23,7 @@ def interrupt_of(question: PendingInterrupt) -> Interrupt[Any]:
     return Interrupt(value, question.id, response_schema=schema)
 
 
-def _config(prepared: PreparedGraph, thread_id: str, snapshot: Snapshot) -> RunnableConfig:
+def config_of(prepared: PreparedGraph, thread_id: str, snapshot: Snapshot) -> RunnableConfig:
     options = (
         decode(snapshot[OPTIONS], name="the config and context") if OPTIONS in snapshot else (None, None)
     )
@@ -56,7 +56,7 @@ def update(
     """The changes to `snapshot` that apply `values`, and the nodes that then come next."""
     checkpointer = StepCheckpointer(snapshot, with_writes=True)
     graph = prepared.graph.copy({"checkpointer": checkpointer})
-    config = _config(prepared, thread_id, snapshot)
+    config = config_of(prepared, thread_id, snapshot)
     if prepared.is_async:
         config = ASYNC.run(graph.aupdate_state(config, values, as_node))
     else:

@@ -4,18 +4,20 @@ LangGraph hands out answers by order of arrival, so tools that ask at once can g
 question's id derives from its position, and an answer is found only by that id.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from hashlib import blake2b
 from typing import Any
 
 from langgraph.errors import GraphBubbleUp, GraphInterrupt, is_invalid_resume
 
+from onceward.effects.journal import under
 from onceward.effects.model import digest
 from onceward.effects.position import Position
 from onceward.errors import causes
 from onceward.state.codec import decode, encode
-from onceward.stepping.adopted_pause import AdoptedPause
+from onceward.state.corrections import Correction
+from onceward.stepping.adopted_pause import AdoptedPause, mark, value_being_asked
 from onceward.stepping.contract import PendingInterrupt
 from onceward.util.text import describe
 
@@ -29,9 +31,14 @@ class StepInterrupts:
     """The questions and answers of one step."""
 
     def __init__(
-        self, checkpoint_id: str, answers: Mapping[str, bytes], adopted: AdoptedPause | None
+        self,
+        checkpoint_id: str,
+        answers: Mapping[str, bytes],
+        adopted: AdoptedPause | None,
+        corrections: Sequence[Correction],
     ) -> None:
-        self.adopted = adopted
+        self.adopted, self.corrections = adopted, corrections
+        self._first_asked = {id: it for each in reversed(corrections) for id, it in each.asked.items()}
         self._checkpoint_id = checkpoint_id
         self._answers = answers
         self._asked: dict[Position, tuple[str, tuple[float, bytes] | None]] = {}
@@ -48,7 +55,17 @@ class StepInterrupts:
         nth = position.nth("interrupt")
         question = self.adopted.question_id(position, nth) if self.adopted else None
         question = question or digest(self._checkpoint_id, position.path, nth)
+        while question in self._first_asked and self._is_superseded(question, position):
+            question = digest(question, "corrected")
         self._asked[position] = question, deadline.get()
+
+    def _is_superseded(self, question: str, position: Position) -> bool:
+        """A correction that changes what is asked makes a new question, unless an effect relied on it."""
+        successor = digest(question, "corrected")
+        if successor in self._answers or successor in self._first_asked:
+            return True
+        relied_on = any(under(each.path, position.path) for each in position.task.unmet())
+        return not relied_on and self._first_asked[question] != mark(value_being_asked())
 
     def answer(self, position: Position) -> list[Any]:
         """A list that holds the answer to the position's latest question, or an empty one."""

@@ -3,14 +3,15 @@
 import weakref
 from collections.abc import Collection, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from langgraph.checkpoint.base import PendingWrite
 from langgraph.types import PregelExecutableTask
 
 from onceward.effects.arguments import steady
+from onceward.effects.model import EffectRecord
 from onceward.effects.position import Position, here
-from onceward.errors import Unstorable
+from onceward.errors import Fatal, Unstorable
 from onceward.state.codec import fingerprint
 from onceward.state.progress import Path, TaskRecord
 from onceward.stepping.capture import encode_writes
@@ -85,8 +86,14 @@ class RunningGraph:
         ordinal = claim_ordinal(self.step, position, "call", call)
         path = (*position.path, f"call {ordinal} {task.name}")
         answers = self.step.questions.read_so_far(position)
-        record = self._calls[task.id] = TaskRecord(path, ordinal, call, answers, node=task.name, id=task.id)
+        corrections = len(self.step.questions.corrections)
+        record = self._calls[task.id] = TaskRecord(
+            path, ordinal, call, answers, corrections, task.name, task.id
+        )
         if (old := self.step.progress.records.get(path)) and old.answers != answers:
+            self.step.progress.forget(path)
+        elif old and old.corrections < corrections and old.call != call:
+            require_no_effect(position, task.name, self.step.journal.within(path))
             self.step.progress.forget(path)
         task.writes.extend((channel, value) for _, channel, value in self._recorded(task))
         if not task.writes and self.durable:
@@ -147,6 +154,22 @@ class RunningGraph:
         ticket = self.step.progress.put_task(record, encode_writes(kept, self.loop.channels))
         self._stored.add(task.id)
         return ticket
+
+
+def not_reached(position: Position, what: str, why: object) -> NoReturn:
+    position.block(
+        Fatal(
+            f"the correction cannot reach {what}: {why}. Take the correction back, or skip the node",
+            cause=f"correction cannot reach {position.task.node}",
+        )
+    )
+
+
+def require_no_effect(position: Position, what: str, effects: Iterable[EffectRecord]) -> None:
+    """A correction has changed the input of a call, which is about to start again."""
+    for effect in effects:
+        if effect.state != "not_applied":
+            not_reached(position, what, f"it has already made effect {effect.id} from the old input")
 
 
 def call_fingerprint(*call: Any) -> bytes:

@@ -10,14 +10,22 @@ from msgspec.structs import replace
 
 from onceward.effects.model import digest
 from onceward.effects.position import Position
-from onceward.errors import Unstorable
-from onceward.state.progress import Path, SubgraphRecord, memory_of, under
+from onceward.errors import Refused, Unstorable
+from onceward.state.progress import Path, SubgraphRecord, TaskRecord, is_before, memory_of, step_prefix, under
 from onceward.state.snapshot import HEADER, STATEFUL, has_live_values, header_of
+from onceward.stepping import corrected_subgraph
 from onceward.stepping.capture import capture, header, restore_untracked
 from onceward.stepping.checkpointer import checkpoint_in
 from onceward.stepping.contract import Breakpoint, implied_breakpoint
 from onceward.stepping.missing_nodes import require_nodes
-from onceward.stepping.running_graph import RunningGraph, call_fingerprint, claim_ordinal
+from onceward.stepping.routing import Writes
+from onceward.stepping.running_graph import (
+    RunningGraph,
+    call_fingerprint,
+    claim_ordinal,
+    not_reached,
+    require_no_effect,
+)
 from onceward.stepping.task_tracking import (
     OURS,
     StepTasks,
@@ -34,6 +42,7 @@ from onceward.upstream import (
     INTERRUPT,
     NS_END,
     NS_SEP,
+    TASKS,
     ChannelWrite,
     PregelLoop,
 )
@@ -57,7 +66,14 @@ class RunningSubgraph(RunningGraph):
         ordinal = claim_ordinal(step, position, "subgraph", call) if self.ours else 0
         path = (*position.path, f"subgraph {ordinal}")
         answers, namespace = step.questions.read_so_far(position), NS_SEP.join(loop.checkpoint_ns)
-        self.record = SubgraphRecord(path, ordinal, call, answers, namespace=namespace, nodes=nodes)
+        corrections = len(step.questions.corrections)
+        self.record = SubgraphRecord(path, ordinal, call, answers, corrections, namespace, nodes)
+        self._input = loop.input
+        self._old: SubgraphRecord | None = None
+        if self.resumable and any(
+            not it.is_subgraph or it.is_sent for it in map(nearest, position.lineage())
+        ):
+            self.record.inputs = corrected_subgraph.input_marks(loop.input)
         # A caller that reads the stream as it goes would miss, in a replay, what came before the checkpoint.
         if not self.resumable or (loop.stream and "values" not in loop.stream.modes):
             nearest(position).pinned = True
@@ -77,7 +93,7 @@ class RunningSubgraph(RunningGraph):
 
     @property
     def _prefix(self) -> str:
-        return f"subgraph {self.record.ordinal} step "
+        return step_prefix(self.record.ordinal)
 
     def is_orphaned(self) -> bool:
         for caller in self.position.lineage():
@@ -91,6 +107,7 @@ class RunningSubgraph(RunningGraph):
         self.position.keep_replies()
         old = progress.records.get(record.path)
         if isinstance(old, SubgraphRecord) and self._carries_on(old):
+            self._old = old
             record.stop, record.break_after, record.passed = old.stop, old.break_after, old.passed
             if HEADER in (values := progress.values(record.path)):
                 self.resuming = True
@@ -110,7 +127,18 @@ class RunningSubgraph(RunningGraph):
 
     def _carries_on(self, old: SubgraphRecord) -> bool:
         record = self.record
-        return old.answers == record.answers and (old.call == record.call or old.nodes == record.nodes)
+        if old.answers != record.answers or (old.call != record.call and old.nodes != record.nodes):
+            return False
+        if old.corrections == record.corrections or old.inputs in (None, record.inputs):
+            return True
+        # A correction changed its input. If it had finished, its result is stale, and it must start again.
+        head = header_of(self.step.progress.values(record.path))
+        if head is None or {TASKS, *self.loop.trigger_to_nodes}.intersection(head.updated or ()):
+            return True
+        depth, effects = len(self.position.path), self.step.journal.within(self.position.path)
+        inside = (it for it in effects if it.path[depth:] and it.path[depth].startswith(self._prefix))
+        require_no_effect(self.position, f"the subgraph in node {self.position.task.node}", inside)
+        return False
 
     def _passed_without_id(self) -> bool:
         """In LangGraph's own form a pause does not say which subgraph made it, so one id stands for all."""
@@ -144,12 +172,39 @@ class RunningSubgraph(RunningGraph):
         if record.stop is not None:
             restore_untracked(self.step.progress.values(record.path), loop.channels)
         loop.stop = record.stop = loop.stop if record.stop is None else record.stop
-        self.step.progress.put(record)
-        self.step.skip(self.position.path, lambda segment: self._is_before(segment, loop.step))
+        self._take_corrections()
+        # A checkpoint in LangGraph's own form is never written, so it takes the corrections at each entry.
+        own_form = HEADER in self.step.progress.values(record.path)
+        self.step.progress.put(record if own_form else replace(record, corrections=0))
+        self.step.skip(self.position.path, lambda segment: is_before(segment, record.ordinal, loop.step))
 
-    def _is_before(self, segment: str, step: int) -> bool:
-        rest = segment.removeprefix(self._prefix)
-        return rest != segment and int(rest.partition(" ")[0]) < step
+    def _take_corrections(self) -> None:
+        """Those that were made since its checkpoint was stored."""
+        loop, record, progress = self.loop, self.record, self.step.progress
+        made = self.step.questions.corrections[self._old.corrections if self._old else 0 :]
+        before, was = progress.values(record.path), self._old.inputs if self._old else None
+        if not made:
+            record.inputs = was
+            return
+        old = header_of(before)
+        try:
+            if was is None:
+                writes = corrected_subgraph.shared_writes(loop, self._input, made)
+            else:
+                writes = corrected_subgraph.input_writes(loop, self._input, was)
+            corrected_subgraph.take_in(loop, writes, old.ran if old else (), self._finished_task)
+        except Refused as why:
+            not_reached(self.position, f"the subgraph in node {self.position.task.node}", why)
+        if old:
+            head = replace(old, versions=loop.checkpoint["channel_versions"])
+            progress.put(replace(record), capture(before, head, loop.channels))
+
+    def _finished_task(self, name: str, node: str) -> Writes | None:
+        path = (*self.position.path, f"{self._prefix}{self.loop.step} {name, node, False}")
+        found = self.step.progress.records.get(path)
+        if isinstance(found, TaskRecord):
+            return [(channel, value) for _, channel, value in self.step.progress.writes(found)]
+        return None
 
     def _has_router(self) -> bool:
         return not all(isinstance(writer, ChannelWrite) for writer in self.loop.nodes[START].writers)

@@ -16,6 +16,7 @@ from langgraph.types import Command, PregelExecutableTask
 from onceward.effects.position import here
 from onceward.errors import Fatal, Postponed, Unstorable
 from onceward.state.codec import decode
+from onceward.state.corrections import corrections_in
 from onceward.state.frames import Changes, Snapshot
 from onceward.state.snapshot import (
     OPTIONS,
@@ -272,7 +273,12 @@ class _Stepper:
         loop, owner = self.loop, self.owner
         self.progress = StepProgress(owner.snapshot, owner.writer)
         self.checkpointer.reset(self.progress)
-        questions = StepInterrupts(loop.checkpoint["id"], owner.answers, AdoptedPause.of(owner.snapshot))
+        questions = StepInterrupts(
+            loop.checkpoint["id"],
+            owner.answers,
+            AdoptedPause.of(owner.snapshot),
+            corrections_in(owner.snapshot),
+        )
         step = StepTasks(
             owner.journal, questions, self.prepared, self.checkpointer, self.progress, owner.writer
         )

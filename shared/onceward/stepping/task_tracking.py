@@ -109,6 +109,8 @@ class TaskPosition(Position):
     is_subgraph = False
     """The task is a compiled graph, added as a node."""
     is_call = False
+    is_sent = False
+    """Its input is the argument of a `Send` or of a call, and not the graph's state."""
     pinned = False
     """A replay would repeat work here, so the step must not move to a new invocation from inside it."""
     failing = False

@@ -35,7 +35,7 @@ from onceward.stepping.task_tracking import (
     restart,
     save,
 )
-from onceward.upstream import CONF, CONFIG_KEY_SCRATCHPAD, RunnableSeq
+from onceward.upstream import CONF, CONFIG_KEY_SCRATCHPAD, PULL, RunnableSeq
 from onceward.util.bridge import AWAITED, INLINE, Bridge, finish
 
 _UNOBSERVED = uuid4()
@@ -109,6 +109,7 @@ class TrackedTask:
     def _attempt(self, config: RunnableConfig) -> Iterator[TaskPosition]:
         position = TaskPosition(self._root, self._path, self._parent)
         position.step, position.is_call = self._step, is_call(self._task)
+        position.is_sent = self._task.path[0] != PULL
         position.is_subgraph = isinstance(getattr(self._runnable, "steps", [None])[0], Pregel)
         if self._position:  # under a retry policy LangGraph starts the task's subgraphs afresh
             position.attempt = self._position.attempt + 1
