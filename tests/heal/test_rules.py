@@ -236,7 +236,7 @@ def test_the_record_is_found(reply):
         ({"data": good(N), "meta": {"weight_unit": "lb"}}, "unit_mismatch"),
         (good(N, units={"weight": "lb"}), "unit_mismatch"),
         (good(N, calendar="hijri"), "date_format"),
-        (good(N, weight_kg=-2), "range_violation"),
+        (good(N, weight_kg=20_000), "range_violation"),
         (good(N, status="lost"), "enum_mismatch"),
         (good(parcel(1)), "wrong_record"),
         (json.dumps(good(N))[:-9], "not_json"),

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from onceward.heal import moments, rivals, unwrapping
+from onceward.heal import contradictions, moments, rivals, unwrapping
 from onceward.heal.quantities import Quantity, fit, is_valid
 from onceward.heal.results import Problem, Repair, shorten
 from onceward.heal.rules import currencies, paging, placeholders, reports, units, words
@@ -297,8 +297,8 @@ class ReplyReader:
             for fact in (fact for each in (scope, *wrappers) for fact in each.corrections):
                 if rivals.overrides(field, value, fact):
                     refuse("doubtful_data", fact, "may correct this field")
-            for fact in rivals.contradicting(field, read.get(field.keys[0], value), scope.facts):
-                refuse("doubtful_data", fact, "contradicts this field")
+            for fact in contradictions.find(field, read.get(field.keys[0], value), scope.facts):
+                refuse("doubtful_data", fact, "contradicts or qualifies this field")
 
     def _unwrap(self, shape: Shape, value: Any, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         """The record as it is in the reply, and with the fields that its envelopes hold for it."""
@@ -362,6 +362,8 @@ def _is_placeholder(field: Field, value: Any) -> bool:
         texts = (each for each in values if isinstance(each, str) and dates.ISO_DATE.match(each))
         return any(placeholders.is_date(text) and text[:10] not in days[0].bounds for text in texts)
     if shape.kind == "str":
+        if value == "" and field.required and not shape.nullable and placeholders.is_text("-", name):
+            return True
         return any(isinstance(each, str) and placeholders.is_text(each, name) for each in values)
     measured = bool(field.unit) and field.unit not in currencies.CODES
     return shape.kind in NUMBERS and any(

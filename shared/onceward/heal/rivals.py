@@ -20,6 +20,8 @@ _RESTATING = vocabulary("meta summary detail data result current latest live ext
 _OF_THE_REPLY = (GENERAL | FILLER) - {"amount"} | vocabulary(
     "total timestamp version created updated currency unit title"
 )
+_RESOLVED = vocabulary("requested resolved canonical matched returned")
+_IDS = vocabulary("id sku number code symbol key")
 _NO_DATA = re.compile(r"(missing|fill|null|no ?data|sentinel|invalid|unknown)( data)? ?(value|marker|code)?")
 _MEASURES = vocabulary("cent minor usd eur gbp kg g lb km m cm ms second minute hour day pct percent total")
 _BOOKKEEPING = vocabulary("""
@@ -33,7 +35,6 @@ _TO_COME = vocabulary(
 )
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./-]\d\d?[./-]\d{4}|(\d\d? \w{3,9}|\w{3,9} \d\d?,) \d{4}")
 _LOOKS = {"email": re.compile(r"[^@\s]+@[^@\s]+"), "phone": re.compile(r"\+\d[\d ()-]{7,}")}
-_SHOWN = vocabulary("formatted display text string label")
 _SAME = [
     vocabulary(line)
     for line in """
@@ -42,7 +43,7 @@ _SAME = [
     zip postal postcode zipcode
     quantity qty
     tax vat gst duty
-    discount rebate coupon promo promotion markdown saving voucher
+    discount rebate coupon promo promotion markdown saving voucher off
     fee charge commission surcharge
     price cost fare
     currency ccy
@@ -55,7 +56,7 @@ _SAME = [
     completed finished closed resolved done ended
     eta arrival
     delay late
-    note comment remark memo
+    note comment remark memo instruction
     apartment apt suite flat line2
     state province region
     city town locality
@@ -93,7 +94,7 @@ def may_hold(field: Field, facts: Iterable[Fact], *, loosely: bool) -> Iterator[
     """The keys that an absent field may have become. `loosely` is for keys in the field's own record."""
     for fact in facts:
         holder, value = fact.holder, fact.value
-        if value == "" or value == [] or value == {} or _is_default(field, value):
+        if value == "" or value == [] or value == {} or _is_default(field, fact):
             continue
         if not loosely and reports.is_own_status(fact.key, value):
             continue
@@ -110,8 +111,9 @@ def may_hold(field: Field, facts: Iterable[Fact], *, loosely: bool) -> Iterator[
                 yield fact
 
 
-def _is_default(field: Field, value: Any) -> bool:
-    return type(value) is type(field.default) and bool(value == field.default)
+def _is_default(field: Field, fact: Fact) -> bool:
+    negated = not {"non", "not", "no"}.isdisjoint(fact.words)
+    return type(fact.value) is type(field.default) and fact.value == field.default and not negated
 
 
 def _fits(field: Field, value: Any) -> bool:
@@ -198,7 +200,7 @@ def _means(field: str, key: tuple[str, ...], under: tuple[str, ...]) -> bool:
     if "line2" in field.lower().replace("_", ""):
         named = ("line2",)
     named = named[:-1] if units.in_name(field)[1] else named
-    wanted = [word for word in named if word not in FILLER and word not in _MEASURES]
+    wanted = [word for word in named if word not in FILLER | _MEASURES | {"to", "for", "in", "the"}]
     if key[-1:] in (("id",), ("url",)) and key[-1] not in named and not set(key[:-1]) <= set(wanted):
         return False
 
@@ -238,17 +240,17 @@ def _restates(fact: Fact) -> bool:
 
 @lru_cache(4096)
 def _may_correct(key: tuple[str, ...], under: tuple[str, ...]) -> bool:
-    corrects = not _CORRECTED.isdisjoint(key + under) and not is_past(key)
+    corrects = not (_CORRECTED.isdisjoint(key + under) and _RESOLVED.isdisjoint(key)) and not is_past(key)
     return corrects or bool(_NO_DATA.fullmatch(" ".join(key)))
 
 
 def overrides(field: Field, value: Any, fact: Fact) -> bool:
     """Whether the fact corrects the field's value, or says that this value stands for no data."""
     if _NO_DATA.fullmatch(" ".join(fact.words)):
-        return field.shape.kind in NUMBERS and bool(value) and _same(value, fact.value)
+        return field.shape.kind in NUMBERS and bool(value) and same(value, fact.value)
     own = set(terms(field.name))
     if not _may_correct(fact.words, fact.holder.name):
-        return set(fact.words) == own and not own <= _OF_THE_REPLY and not _same(value, fact.value)
+        return set(fact.words) == own and not own <= _OF_THE_REPLY and not same(value, fact.value)
     rest = set(fact.words) - _CORRECTED - (GENERAL - own)
     if not rest:  # as in `gate_change: {"new": "B2"}`
         rest = (
@@ -258,6 +260,9 @@ def overrides(field: Field, value: Any, fact: Fact) -> bool:
             and fact.words in (("to",), ("new",), ("value",))
             else rest
         )
+    if not _RESOLVED.isdisjoint(fact.words):  # another record was asked for, or is the real one
+        names_it = terms(field.name)[-1] in _IDS and {*fact.words} - _RESOLVED in (own, {"id"})
+        return names_it and not same(value, fact.value)
     if not own.isdisjoint(_CORRECTED) or own <= {"id", "name", "type"} or fact.value == "":
         return False
     if not rest or not (own - FILLER - _MEASURES or own) <= rest <= own | _MEASURES:
@@ -265,39 +270,10 @@ def overrides(field: Field, value: Any, fact: Fact) -> bool:
     if "change" in fact.words and field.shape.kind in NUMBERS:
         return False  # `price_change` is a difference
     is_time = fact.words[-1] in ("at", "on", "by") or fact.words[-1] == "updated"
-    return not (is_time and fact.words[-1] not in own) and not _same(value, fact.value)
+    return not (is_time and fact.words[-1] not in own) and not same(value, fact.value)
 
 
-def contradicting(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
-    """Keys that give the field another value in other words: `is_closed` beside a `status` of "open"."""
-    shape = field.shape
-    if shape.kind == "choice":
-        others = {terms(choice) for choice in shape.choices if isinstance(choice, str) and choice != value}
-        own = frozenset(terms(field.name))
-        for fact in facts:
-            if fact.holder.near or _restates(fact):
-                flagged = fact.value is True and tuple(word for word in fact.words if word != "is") in others
-                restated = isinstance(fact.value, str) and terms(fact.value) in others
-                if flagged or (restated and {*fact.words} <= own | {"state", "status", "live"}):
-                    yield fact
-    elif shape.kind in ("decimal", "float") and statements.is_number(value):
-        own = frozenset(terms(field.name))
-        for fact in facts:
-            shown = {*fact.words} - own
-            if (
-                fact.holder.near
-                and shown
-                and shown <= _SHOWN
-                and own <= {*fact.words}
-                and isinstance(fact.value, str)
-            ):
-                digits = re.fullmatch(r"[^\d]{0,5}?(\d[\d.,]{0,30})(?: ?[A-Z]{3}| ?[^\w\s])?", fact.value)
-                found = numbers.readings(digits[1]) if digits else set()
-                if found and all(abs(Decimal(each) - abs(Decimal(str(value)))) >= 1 for each in found):
-                    yield fact
-
-
-def _same(one: Any, other: Any) -> bool:
+def same(one: Any, other: Any) -> bool:
     texts = str(one), str(other)
     if all(numbers.PLAIN.fullmatch(text) for text in texts):
         return Decimal(texts[0]) == Decimal(texts[1])

@@ -18,7 +18,7 @@ _LIMITS = frozenset(
     sign * 2**bits + step for bits in (31, 32, 53, 63, 64) for sign, step in ((1, -1), (-1, 0))
 )
 _TEXTS = re.compile(
-    r"undefined|null|NULL|NaN|\[object Object\]|#REF!|[-?*•_]+|[xX]{3,}|\{\{.*\}\}|\$\{.*\}"
+    r"string|undefined|null|NULL|NaN|\[object Object\]|#REF!|[-?*•_]+|[xX]{3,}|\{\{.*\}\}|\$\{.*\}"
     r"|0{8}(-0{4}){3}-0{12}|(?i:#?n/a|tb[adc]|lorem ipsum.*|\W?(unknown|redacted|hidden|removed|deleted"
     r"|unavailable|not (available|set|found|provided)|placeholder)\W?)"
 )
@@ -26,6 +26,7 @@ _NEVER_NEGATIVE = vocabulary("""
     count quantity qty duration age humidity price distance weight length width height size speed population
     seat capacity stock available remaining rating volume area mileage odometer battery
 """)
+_SIGNED = vocabulary("temp temperature c f change delta offset delay difference adjustment balance growth")
 _NEVER_ZERO = vocabulary("duration weight length width height")
 _TEXT_IS_FREE = vocabulary("description note comment text body message content status state type reason last")
 
@@ -38,10 +39,10 @@ def is_date(text: str) -> bool:
 def is_number(value: Any, name: tuple[str, ...], *, measured: bool) -> bool:
     """`name` holds the words of the field's name. A `measured` number has a unit, and is not money."""
     number = Decimal(str(value))
+    if number < 0 and not _NEVER_NEGATIVE.isdisjoint(name) and _SIGNED.isdisjoint(name):
+        return number == -1 or "price" not in name  # a discount is a line with a negative price
     if number == -1:
-        return (
-            measured and not {"temp", "temperature", "c", "f", "change", "delta", "offset", "delay"} & {*name}
-        ) or not _NEVER_NEGATIVE.isdisjoint(name)
+        return measured and _SIGNED.isdisjoint(name)
     if not number:
         return not _NEVER_ZERO.isdisjoint(name)
     if number in _NUMBERS:

@@ -16,7 +16,7 @@ from onceward.heal.rules.words import fold, terms, vocabulary
 _ERRORS = vocabulary("error err errno errcode errmsg errorcode fault exception failure problem")
 _SUCCESS = vocabulary("success succeeded successful ok")
 _GOOD = _SUCCESS | vocabulary("""
-    confirmed measured known
+    confirmed measured known passed sync
     valid complete found fresh reliable accurate healthy final exact authoritative consistent trusted exist
     matched synced calibrated current usable reachable realtime
 """)
@@ -37,9 +37,11 @@ _DOUBTFUL = vocabulary("""
     ambiguous mismatch conflict redacted masked suppressed withheld sampled capped clipped expired superseded
     obsolete deleted voided void retracted revoked reversed invalidated exceeded unsupported lagging
     inverted hidden substitute substituted nearest fuzzy guessed inferred predicted projected rounded stub
+    tentative tbd tba postponed tombstone example maintenance
     preview dry unsynced desynced
 """)
 _ENDED = vocabulary("cancelled canceled withdrawn")
+_LEFT_OUT = vocabulary("missing unreachable unavailable omitted stale")
 _NEVER_GOOD = vocabulary("""
     stale outdated degraded placeholder fallback defaulted dummy mock mocked unreliable corrupt corrupted
     simulated synthetic
@@ -48,21 +50,24 @@ _BAD_FLAGS = _GRAVE | _FAILED | _DOUBTFUL | _ENDED | vocabulary("test demo sampl
 _UNFINISHED = vocabulary("pending processing queued progress running unknown warning warn maintenance retry")
 _STATES = vocabulary("""
     status state result outcome code quality qc health freshness severity level flag validity ack condition
-    mode source type completeness accuracy confidence reliability cache integrity
+    mode source type completeness accuracy confidence reliability cache integrity environment match
 """)
 _STATUS = vocabulary("status state result outcome ack")
 _CODES = vocabulary("code status result ret rc cod retcode")
 _WARNINGS = vocabulary("warning warn caveat")
 NOTES = _WARNINGS | vocabulary("""
     message msg note notice notification info information detail reason remark disclaimer hint advisory
-    footnote
+    footnote issue alert banner
 """)
 _PROSE = NOTES | vocabulary("description text comment title summary")
 _NOTE_BLOCKS = (NOTES | _STATUS) - {"detail", "info", "information"}
+_CHECKS = vocabulary("checksum signature run applied time date")
 _NEGATIONS = vocabulary("no not non without zero")
 _MOVED = re.compile(
     r"(superseded|replaced|merged|moved|redirected|duplicate|migrated) (by|into|to|of)( \w+)?"
 )
+_AMENDED = vocabulary("correction errata erratum override overridden rescheduled redirect restatement")
+_SHORTFALL = vocabulary("coverage completeness confidence lag responded responding successful reporting")
 _SETTINGS = vocabulary("allow allowed can support on if max include ignore enable enabled last margin rate")
 _FINE = re.compile(r"0*|[12]0{2,5}|20[0-4]|ok|succe(ss|ssful|eded)|none|null|false|noerrors?|n/a|-")
 _TROUBLE = re.compile(
@@ -73,7 +78,7 @@ _TROUBLE = re.compile(
     r"|fell back|placeholder|dummy|mock|simulated|(sample|test|demo|cached|default|estimated) (data|values?"
     r"|results?|copy|response|rates?|prices?)|defaults|last.known|inaccurate|unreliable|omitted|offline|outage"
     r"|exceeded|superseded|corrupt\w*|do not (use|rely)|has expired"
-    r"|out of sync|only the first|may be (missing|wrong))\b"
+    r"|out of sync|data is delayed|only the first|may be (missing|wrong))\b"
 )
 _HARMLESS_PHRASE = re.compile(
     r"\b(no|without|0|zero) (\w+ )?(errors?|failures?|failed|outages?)|\berrors? (and|or) omissions"
@@ -160,7 +165,16 @@ def check(
 
 
 _TELLING = (
-    _ERRORS | _GOOD | _BAD_FLAGS | _STATES | _CODES | _PROSE | _NEGATIONS | vocabulary("by into to of age")
+    _ERRORS
+    | _GOOD
+    | _BAD_FLAGS
+    | _STATES
+    | _CODES
+    | _PROSE
+    | _NEGATIONS
+    | _AMENDED
+    | _SHORTFALL
+    | vocabulary("by into to of age available live applied")
 )
 
 
@@ -177,7 +191,7 @@ def _is_verdict(fact: Fact) -> bool:
         return False
     if is_past(fact.words) or not _SETTINGS.isdisjoint((*fact.words, *holder.name)):
         return False
-    bad = _NEVER_GOOD if holder.near else _GRAVE | _FAILED | {"unavailable", "expired"}
+    bad = _NEVER_GOOD if holder.near else _GRAVE | _FAILED | {"unavailable", "expired", "down", "offline"}
     return not bad.isdisjoint(said) and (bad | GENERAL).issuperset(said)
 
 
@@ -201,7 +215,7 @@ def _reports_success(key: str, value: Any) -> bool:
 
 def _names(words: Iterable[str], telling: frozenset[str], ours: frozenset[str]) -> bool:
     """Whether the key is one of the telling words, said of the reply or of a declared field."""
-    rest = set(words) - GENERAL - telling - _NEGATIONS
+    rest = set(words) - GENERAL - telling - _NEGATIONS - _CHECKS
     return any(word in telling and word not in ours for word in words) and rest <= ours
 
 
@@ -228,6 +242,8 @@ def _bad_code(fact: Fact, in_block: bool) -> bool:
     words, text = fact.words, str(fact.value) if type(fact.value) in (str, int) else ""
     if _CODES.isdisjoint(words) or not (GENERAL | _CODES).issuperset(words) or "count" in words:
         return False
+    if words in (("status", "code"), ("result", "code")) and re.fullmatch(r"E(RR)?[-_]?\d+", text):
+        return True
     if not re.fullmatch(r"-?\d{1,9}", text) or is_fine(text) or fact.holder.subject:
         return False
     if not {"region", "type", "source", "provider", "item", "service", "result"}.isdisjoint(words[:-1]):
@@ -259,6 +275,10 @@ def _state(fact: Fact, ours: frozenset[str]) -> tuple[str, ...]:
 def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> bool:
     words, value, holder = fact.words, fact.value, fact.holder
     close = about or not holder.entity
+    if about and (_falls_short(fact, ours) or _lacks(fact, ours)):
+        return True
+    if about and _names(words, _AMENDED, ours) and "count" not in words and _says_something(value):
+        return truth(value) is not False
     if about and "age" in words and "max" not in words and _is_number(value):
         limits = (holder.content.get(key) for key in _LIFETIMES)
         return any(_is_number(limit) and value > limit for limit in limits if limit is not None)
@@ -272,6 +292,10 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
             dated = dated and bool(value) and truth(value) is None and words != ("stale", "at")
             if not negated and (truth(value) is True or (counted and about) or listed or dated):
                 return True
+        if about and isinstance(value, list) and value and _LEFT_OUT.intersection(words) and not negated:
+            return True
+        if about and words == ("default", "applied") and value:
+            return True
         if about and value is True and not negated and not (_NEVER_GOOD - ours).isdisjoint(words):
             return True
         if close and _names(words, _GOOD, ours) and type(value) is not int and truth(value) is negated:
@@ -286,11 +310,52 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
         bad |= _DOUBTFUL
         if not _STATUS.isdisjoint(words) and GENERAL.issuperset(words) and not holder.subject:
             bad |= _UNFINISHED if in_block else frozenset() if "status" in ours else _ENDED
+        if not ours.isdisjoint(set(words) - GENERAL) and not _STATUS.isdisjoint(words):
+            bad |= {"unknown", "tbd"}
+        if "ack" in words:
+            bad |= _WARNINGS
         if _STATUS.isdisjoint(words) and not {"source", "quality", "freshness"}.isdisjoint(words):
             bad |= {"delayed", "default"}
         if not {"quality", "confidence", "accuracy", "reliability"}.isdisjoint(words):
             bad |= {"low", "poor", "questionable"}
     return any(word in bad and word not in ours for word in said)
+
+
+def _falls_short(fact: Fact, ours: frozenset[str]) -> bool:
+    """A number by which the reply measures itself: its coverage, its lag, the sources that answered."""
+    words, text = {*fact.words}, str(fact.value)[:12].removesuffix("%")
+    rest = words - _SHORTFALL - GENERAL - ours - {"second", "percent", "pct", "ratio", "score", "replication"}
+    if rest or words & ours & _SHORTFALL or not re.fullmatch(r"\d+(\.\d+)?", text):
+        return False
+    number = float(text)
+    if words & {"coverage", "completeness"}:
+        return number < 1 or 1 < number < 100
+    if "confidence" in words:
+        return number < 0.5
+    if "lag" in words:
+        return "second" in words and number > 300
+    content = fact.holder.content
+    wanted = (content.get(key) for key in _asked_of(fact.key))
+    return bool(words & _SHORTFALL) and any(type(total) is int and total > number for total in wanted)
+
+
+def _asked_of(key: str) -> list[str]:
+    """For `sources_responded`: `sources_queried`, `sources_total` and so on."""
+    answered = "responded|responding|successful|reporting"
+    return [re.sub(answered, word, key) for word in ("total", "queried", "expected", "requested")]
+
+
+def _lacks(fact: Fact, ours: frozenset[str]) -> bool:
+    """As `price_available: false` and `up_to_date: false` do."""
+    words = {*fact.words}
+    if fact.value is not False:
+        return False
+    if fact.words in (("up", "to", "date"), ("is", "up", "to", "date"), ("result",), ("data", "available")):
+        return True
+    if words - {"is", "data"} == {"live"} and "data" in words:
+        return True
+    subject = words - {"available", "is"}
+    return "available" in words - ours and bool(subject - GENERAL) and subject <= ours | GENERAL
 
 
 def prose(fact: Fact) -> str:
@@ -309,7 +374,7 @@ def _tells_of_trouble(fact: Fact, ours: frozenset[str], in_block: bool) -> bool:
     sentences = (each for each in re.split(r"[.;] ", prose(fact)) if not re.search("deprecat|sunset", each))
     text = _HARMLESS_PHRASE.sub("", ". ".join(sentences))
     # A record's `notes` may be a person's, about anything.
-    personal = not in_block and not {"note", "remark", "reason"}.isdisjoint(fact.words)
+    personal = not in_block and not {"note", "remark", "reason", "alert", "issue"}.isdisjoint(fact.words)
     if personal and not _OF_DATA.search(text) and ours.isdisjoint(re.findall(r"\w{4,}", text)):
         return False
     return bool(_TROUBLE.search(text))

@@ -19,7 +19,7 @@ _FACTOR = vocabulary("multiplier multiple mult divisor divider scaling factor no
 LABELS = _UNIT | _CURRENCY | _ZONE | _DIGITS | _FACTOR | vocabulary("calendar sign negative")
 _NO_SUBJECT = GENERAL | LABELS
 _NO_SUBJECT |= vocabulary(
-    "iso alpha numeric name symbol id time utc gmt place digit minor iana abbreviation local"
+    "iso alpha numeric name symbol id time utc gmt place digit minor iana abbreviation local counted"
 )
 _SCALES = {
     word: scale
@@ -52,6 +52,7 @@ _EACH = vocabulary("ea each pc pcs pce piece item unit count standard default au
 _OF_TIME = vocabulary("time timestamp timezone tz clock date datetime")
 _PACKS = vocabulary("case cs box boxes bx carton ctn pallet plt pack pk dozen dz doz gross crate bundle")
 _SYSTEMS = {"imperial": "imperial", "us": "imperial", "english": "imperial", "customary": "imperial"}
+_SYSTEMS |= {"avoirdupois": "imperial", "uk": "imperial"}
 _SYSTEMS |= {"metric": "metric", "si": "metric"}
 _IANA = re.compile(
     r"(Africa|America|Antarctica|Asia|Atlantic|Australia|Europe|Indian|Pacific|Etc|US)/[\w/+-]+"
@@ -90,6 +91,13 @@ def stated(fact: Fact) -> Iterator[Statement]:
     words = fact.words
     # In `units: {"weight": "lb"}` and `currency: {"code": "JPY"}`, the key above is the label.
     cues = LABELS.intersection(words)
+    if (
+        not cues
+        and len(words) > 1
+        and words[-1] == "in"
+        and not {"check", "logged", "opt", "sign"} & {*words}
+    ):
+        cues, words = frozenset({"basis"}), (*words, "unit")  # as in `quantity_in` and `counted_in`
     if not cues and not holder.near and isinstance(value, str):
         cues = LABELS.intersection(holder.name[-1:]) - _FACTOR
         cues = cues if cues <= _UNIT or _NO_SUBJECT.issuperset(words) else frozenset()
@@ -133,6 +141,8 @@ def _in_label(label: str, cues: frozenset[str], key: tuple[str, ...]) -> tuple[t
     if re.fullmatch(r"-?[\d.]+", label):
         return _in_number(label, cues, key)
     is_unit, said = bool(cues & _UNIT), terms(label)
+    if label == "k" and (is_unit and "temp" not in "".join(key)):
+        return (("scale", "thousand"),)
     if known := units.known(label, expected=is_unit):
         return (known,)
     found = []
@@ -157,7 +167,7 @@ def _in_label(label: str, cues: frozenset[str], key: tuple[str, ...]) -> tuple[t
         found.append(("scale", "bp" if "basis" in label.lower() else label))
     if (is_unit or "system" in key or label.lower() == "imperial") and said and said[0] in _SYSTEMS:
         found.append(("system", _SYSTEMS[said[0]]))
-    elif is_unit and not _PACKS.isdisjoint(said):
+    elif (is_unit or "per" in cues) and not _PACKS.isdisjoint(said):
         found.append(("pack", label))
     if not found and cues & _CURRENCY and label != "$" and _NO_SUBJECT.issuperset(key[-1:]):
         spelled_out = key[-1] in ("name", "symbol", "id", "format", "type", "mode", "source")
@@ -195,7 +205,8 @@ def _in_number(text: str, cues: frozenset[str], key: tuple[str, ...]) -> tuple[t
     scales = cues & (_FACTOR | {"scale"}) or (
         key[-1] == "unit" and len(key) > 1 and key[0] in ("price", "rate")
     )
-    if scales and "page" not in key and re.fullmatch(r"10+(\.0+)?|0\.0*1", text):
+    factor = key[-1] in ("multiplier", "divisor") and not re.fullmatch(r"[01](\.0*)?", text)
+    if factor or (scales and "page" not in key and re.fullmatch(r"10+(\.0+)?|0\.0*1", text)):
         return (("scale", text),)
     return ()
 

@@ -1,0 +1,103 @@
+"""Keys that say a declared field's value again in other words, and say something else."""
+
+import re
+from collections.abc import Iterable, Iterator
+from datetime import datetime, timedelta
+from decimal import Decimal
+from typing import Any
+
+from onceward.heal.rules import currencies, statements, units
+from onceward.heal.rules.facts import GENERAL, Fact, is_past
+from onceward.heal.rules.words import FILLER, terms, vocabulary
+from onceward.heal.shapes import NUMBERS, Field
+from onceward.util.reading import Unreadable, dates, numbers
+
+_SHOWN = vocabulary("formatted display text string label decimal")
+_CLOCKS = vocabulary("utc gmt local epoch unix ts timestamp iso ms millis")
+_STATES = vocabulary("state status live current lifecycle")
+_OPPOSITE = vocabulary("out no non not")
+_REASSURING = vocabulary("""
+    verified confirmed valid final exact known available enabled visible public shown required editable locked
+    fixed guaranteed include included inclusive exclude taxable changed updated set tracked managed paid
+    negotiable alert ok current live refundable allowed
+""")
+_BOUNDS = vocabulary("gte gt lte lt min max least most bound approx")
+
+
+def find(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
+    """`value` is the field's, as it was read."""
+    own = frozenset(terms(field.name))
+    stem = frozenset(terms(field.name)[:-1]) if units.in_name(field.name)[1] else own
+    stem = stem - FILLER - {"cent", "minor"} or stem
+    kind = field.shape.kind
+    for fact in facts:
+        if fact.holder.past or is_past(fact.words):
+            continue
+        if kind == "choice":
+            differs = _is_another_choice(field, value, fact, own)
+        elif not fact.holder.near:
+            continue
+        elif kind == "bool":
+            denied = {*fact.words} - _OPPOSITE - GENERAL
+            differs = (
+                fact.value is value and denied == own - GENERAL and bool({*fact.words} & _OPPOSITE - own)
+            )
+        elif kind not in (*NUMBERS, "date", "datetime") or not stem <= {*fact.words}:
+            continue
+        elif rest := frozenset(fact.words) - own - {"is"}:
+            # A flag that is named after a number or a date qualifies it, unless it plainly vouches for it.
+            differs = fact.value is True and fact.words[0] in (*own, "is") and not rest & _REASSURING
+            if not differs and not isinstance(fact.value, bool | dict | list):
+                check = _is_another_number if kind in NUMBERS else _is_another_time
+                differs = check(field, value, fact.value, rest)
+        else:
+            continue
+        if differs:
+            yield fact
+
+
+def _is_another_choice(field: Field, value: Any, fact: Fact, own: frozenset[str]) -> bool:
+    """As `is_closed`, or `lifecycle.state`, beside a `status` of "open"."""
+    if not fact.holder.subject <= _STATES | own or {*fact.holder.name} & {"request", "query", "filter"}:
+        return False
+    if fact.value is True and fact.holder.near:
+        said = tuple(word for word in fact.words if word != "is")
+    elif isinstance(fact.value, str) and {*fact.words} <= own | (_STATES if own & _STATES else set()):
+        said = terms(fact.value)
+    else:
+        return False
+    return any(isinstance(it, str) and it != value and terms(it) == said for it in field.shape.choices)
+
+
+def _is_another_number(field: Field, value: Any, other: Any, rest: frozenset[str]) -> bool:
+    if rest <= {"relation", "qualifier", "operator", "comparator"}:
+        return str(other)[:1] in ("<", ">") or not _BOUNDS.isdisjoint(terms(str(other)))
+    if not statements.is_number(value) or (field.unit and field.unit not in currencies.CODES):
+        return False
+    number, in_minor = abs(Decimal(str(value))), statements.scale_in(terms(field.name)) == "minor"
+    if rest <= {"cent", "minor", "unit", "in"} and type(other) is int and field.shape.kind != "int":
+        return all(number.scaleb(places) != abs(other) for places in (0, 2, 3))
+    digits = re.fullmatch(r"\D{0,5}?(\d[\d.,]{0,30})(?: ?[A-Z]{3}| ?[^\w\s])?", str(other))
+    if not (rest <= _SHOWN and digits):
+        return False
+    # An `amount: int` is often in minor units, with no word about it.
+    places = (2, 3, 0) if in_minor or field.shape.kind == "int" else (0,)
+    found = [abs(Decimal(each) - number.scaleb(-n)) for each in numbers.readings(digits[1]) for n in places]
+    return bool(found) and min(found) >= 1 and "%" not in str(other)
+
+
+def _is_another_time(field: Field, value: Any, other: Any, rest: frozenset[str]) -> bool:
+    if rest <= {"precision", "granularity", "accuracy", "resolution"}:
+        coarse = {"year", "quarter", "month", "week"} | ({"day"} if field.shape.kind == "datetime" else set())
+        return str(other).lower() in coarse
+    if not rest <= _CLOCKS:
+        return False
+    try:
+        ours, theirs = datetime.fromisoformat(str(value)), datetime.fromisoformat(dates.read_moment(other))
+    except (Unreadable, ValueError):
+        return False
+    if ours.tzinfo and theirs.tzinfo:
+        return abs(ours - theirs) > timedelta(minutes=1)
+    # With a zone unknown, they may be as far apart as two places' clocks are.
+    apart = abs(ours.replace(tzinfo=None) - theirs.replace(tzinfo=None))
+    return apart > timedelta(hours=26 if field.shape.kind == "datetime" else 48)
