@@ -128,8 +128,7 @@ def test_cancelling_with_an_effect_in_doubt_opens_a_dead_letter(rig, provider):
     assert rig.app.settle("t", "applied").dead_letter is None
 
 
-def test_a_call_that_lands_after_a_cancel_is_recorded_and_settling_frees_its_key(rig, provider):
+def test_a_call_that_lands_after_a_cancel_is_recorded_and_frees_its_key(rig, provider):
     order, provider.after = deploy(rig, provider), [lambda: rig.app.cancel("a")]
-    assert order("a").dead_letter and rig.states("a") == ["applied"]
-    rig.app.settle("a", "applied")
+    assert order("a").dead_letter is None and rig.states("a") == ["applied"]
     assert (order("b").values["log"], provider.applied) == (["receipt 10"], [10])

@@ -7,12 +7,14 @@ from contextlib import suppress
 
 from onceward.effects.journal import Journal
 from onceward.errors import LeaseLost
-from onceward.runs import transitions
+from onceward.runs import late_outcomes, transitions
+from onceward.runs.head_writes import OlderWorkerBusy
 from onceward.runs.model import Slot
 from onceward.runs.thread import Change, Thread
 from onceward.settings import Settings
 from onceward.state.frames import Changes
 from onceward.stepping.contract import FinishedStep
+from onceward.storage.envelope import NewerFormat
 from onceward.storage.layout import HEAD
 from onceward.storage.ports import MAX_COMMIT_BYTES, Check, Conflict, Mutation, Put, Timer, Unavailable
 from onceward.storage.transactions import attempts
@@ -169,8 +171,12 @@ class Lease:
             raise LeaseLost
 
     def write_late(self, mutations: Sequence[Put]) -> None:
-        # Nothing may be added to a thread that was archived or erased.
-        self._write_unleased(mutations, lambda thread: not thread.head.archived)
+        assert self.journal
+        thread, run = Thread(self.thread.backend, self.thread.id), (self.journal.run, self.journal.run_id)
+        try:
+            late_outcomes.report(thread, *run, [each.row for each in mutations])
+        except (NewerFormat, OlderWorkerBusy):  # the head is not ours to write, but the outcomes must be kept
+            self._write_unleased(mutations, lambda thread: bool(late_outcomes.run_of(thread, *run)))
 
     def write_background(self, mutations: Sequence[Mutation]) -> None:
         """For work that a finished task left running. It may outlive the lease, but not a cancel."""

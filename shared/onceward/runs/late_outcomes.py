@@ -1,0 +1,77 @@
+"""Stores what became of the calls that a worker was still sending when it lost its lease.
+
+The next attempt of an unfinished run takes such an outcome up. A cancelled run has no next attempt, so here
+the sender does what a person would otherwise be paged for.
+"""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+from msgspec.structs import replace
+
+from onceward.effects.journal import note_row
+from onceward.effects.model import EffectRecord, effects_in, journal_prefix, read_key, writes
+from onceward.errors import NotFound
+from onceward.runs import commands, outbox, status
+from onceward.runs.model import RunRecord
+from onceward.runs.thread import Change, Thread
+from onceward.storage.envelope import unpack
+from onceward.storage.ports import Conflict, KeyRange, Put, Row
+from onceward.storage.transactions import attempts
+
+_SENDER = commands.Actor("onceward", "its sender reported the outcome")
+
+
+def run_of(thread: Thread, number: int, run_id: str) -> RunRecord | None:
+    """None if it was archived or erased, as nothing may then be added. The thread's id may be in use again."""
+    head = thread.found
+    run = thread.run(number) if head and head.has_run and not head.archived else None
+    return run if run and run.id == run_id else None
+
+
+def report(thread: Thread, number: int, run_id: str, rows: Sequence[Row]) -> None:
+    """Commit these late rows of the run's journal, with all that follows from them.
+
+    The commit replaces the head. So a cancel, a verdict, an archive or another sender that read the journal
+    before it has to read it again, and none of them acts on a doubt that is over.
+    """
+
+    def edit(change: Change) -> None:
+        if run := run_of(thread, number, run_id):
+            change.mutations += map(Put, rows)
+            if run.finished:
+                _conclude(change, change.run if number == change.run.number else run, rows)
+
+    for _ in attempts(f"thread {thread.id!r}"):
+        thread.load()
+        with suppress(Conflict):  # over a business key
+            with suppress(NotFound):
+                thread.change(edit)
+            break
+    outbox.publish(thread.backend, thread.events)
+
+
+def _conclude(change: Change, run: RunRecord, late: Sequence[Row]) -> None:
+    stored = change.backend.store.read([KeyRange.under(change.part, journal_prefix(run.number, run.steps))])
+    effects = effects_in([*stored, *late])
+    reported = {unpack(row.value, EffectRecord).id for row in late}
+    known = [record for record in effects if record.id in reported and not record.in_doubt]
+    for record in known:
+        _pass_on(change, record)
+    if known and run.dead_letter_open and not any(record.in_doubt for record in effects):
+        facts = {"step": run.steps, "effect": known[-1].id, "verdict": known[-1].state}
+        change.mutations.append(Put(note_row(change.part, run.number, change.now, "settled", **facts)))
+        commands.sign(change, run.number, _SENDER)
+        status.close_dead_letter(change, run, "settled_late")
+        change.save(run)
+
+
+def _pass_on(change: Change, record: EffectRecord) -> None:
+    """Give the outcome to the call's business key, unless another call has taken that since."""
+    key, version = read_key(change.backend.store, record.business) if record.business else (None, 0)
+    if key is None:
+        return
+    # A person who guessed that the call did not happen has freed the key, and the sender knows better.
+    wrongly_freed = record.state == "applied" and (key.state, key.effect) == ("free", record.id)
+    if version == record.claim or wrongly_freed:
+        change.mutations += writes(change.part, replace(record, claim=version))
