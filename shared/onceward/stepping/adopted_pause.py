@@ -33,6 +33,8 @@ class AdoptedPause(Struct):
     """The ids of tasks that raised after their last answer, so that its question still shows as pending."""
     subgraphs: dict[str, dict[str, list[int]]] = {}
     """By task id and tool call id: the numbers in the namespaces of the subgraphs that the call started."""
+    asked: dict[str, list[str]] = {}
+    """By the id of a subgraph's task: the ids of the questions that it stopped at."""
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self | None:

@@ -1,7 +1,7 @@
 """Turns a thread in a graph's own checkpointer into snapshots, and finds what it waits for."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import cached_property
@@ -10,7 +10,7 @@ from typing import Any
 
 from langgraph.checkpoint.base import Checkpoint, CheckpointTuple
 from langgraph.constants import START
-from langgraph.types import Interrupt
+from langgraph.types import Interrupt, StateSnapshot
 from msgspec import msgpack
 
 from onceward.errors import Refused
@@ -40,6 +40,7 @@ from onceward.upstream import (
     channels_from_checkpoint,
     copy_checkpoint,
     increment,
+    prepare_node_error_handler_task,
 )
 
 _NO_TASK = "00000000-0000-0000-0000-000000000000"  # the writes of a `Command` that was given as input
@@ -62,20 +63,31 @@ class OldEnding:
 @dataclass
 class _Listing:
     root: set[str] = field(default_factory=set)
-    latest: dict[str, tuple[str, Mapping[str, str]]] = field(default_factory=dict)
+    inner: set[str] = field(default_factory=set)
+    latest: dict[str, tuple[str, set[str]]] = field(default_factory=dict)
     """By namespace: its latest checkpoint, and the checkpoints of the graphs around it."""
     asked: list[tuple[str, str, str]] = field(default_factory=list)
     """The namespace, checkpoint and id of each question that was ever asked."""
 
     def add(self, found: CheckpointTuple) -> None:
         namespace, checkpoint = found.config[CONF].get("checkpoint_ns", ""), found.checkpoint["id"]
-        if not namespace:
-            self.root.add(checkpoint)
-        elif namespace not in self.latest or checkpoint > self.latest[namespace][0]:
-            self.latest[namespace] = checkpoint, found.metadata.get("parents") or {}
+        (self.inner if namespace else self.root).add(checkpoint)
+        if namespace and (namespace not in self.latest or checkpoint > self.latest[namespace][0]):
+            # Only the ids are kept. The caller of a `@task` or of an error handler is listed as a parent too,
+            # under a namespace that is no graph's, or that is its own subgraph's.
+            parents = found.metadata.get("parents") or {}
+            self.latest[namespace] = checkpoint, {at for outer, at in parents.items() if outer != namespace}
         for _, channel, value in found.pending_writes or ():
             if channel == INTERRUPT:
                 self.asked += [(namespace, checkpoint, each.id) for each in _interrupts(value)]
+
+    def detached(self) -> set[str]:
+        """The questions at which a subgraph stands, where a checkpoint of a graph around it is missing."""
+        known = self.root | self.inner
+        lost = {
+            (space, at) for space, (at, around) in self.latest.items() if not (around and around <= known)
+        }
+        return {question for space, at, question in self.asked if (space, at) in lost}
 
 
 class OldThread:
@@ -150,11 +162,16 @@ class OldThread:
         _note_answers(self._latest, pause, ending)
         # A task keeps the record of a question that its subgraph has long since got past.
         passed = {each for space, at, each in self._listing.asked if space and live.get(space) != at}
-        names = {task.id: task_name(task) for task in state.tasks}
+        names, detached = self._askers(state), self._listing.detached()
         finished = {task for task, _, _ in writes}
         for task, channel, value in self._latest.pending_writes or ():
             asked = _interrupts(value) if channel == INTERRUPT and task in names.keys() - finished else ()
             for each in asked:
+                if each.id in detached:
+                    raise Refused(
+                        "it is paused in a subgraph whose checkpoints do not lead back to the thread's, so "
+                        "that subgraph would repeat its finished nodes. Finish this run with LangGraph"
+                    )
                 if each.id not in passed and each.id not in pause.questions:
                     payload = encode((each.value, each.response_schema), name="the interrupt's value")
                     ending.questions.append(PendingInterrupt(each.id, names[task], payload))
@@ -176,12 +193,40 @@ class OldThread:
     def _live(self) -> dict[str, str]:
         """The latest checkpoint of the root graph, and of each subgraph that its unfinished step started."""
         live = {"": self.latest_id}
-        for namespace, (checkpoint, parents) in sorted(
-            self._listing.latest.items(), key=lambda it: len(it[0])
-        ):
-            if parents and all(live.get(outer) == at for outer, at in parents.items() if outer != namespace):
-                live[namespace] = checkpoint
-        return live
+        while True:
+            current = set(live.values())
+            inner = {
+                namespace: checkpoint
+                for namespace, (checkpoint, around) in self._listing.latest.items()
+                if namespace not in live and around and around <= current
+            }
+            if not inner:
+                return live
+            live |= inner
+
+    def _askers(self, state: StateSnapshot) -> dict[str, str]:
+        """By id, the names of the root tasks. An error handler goes by that of the task that it handles."""
+        graph, checkpoint = self._graph, self._latest.checkpoint
+        step = self._latest.metadata.get("step", -1) + 1
+        names = {task.id: task_name(task) for task in state.tasks}
+        for task in state.tasks:
+            if node := graph.nodes[task.name].error_handler_node:
+                failed: Any = SimpleNamespace(id=task.id, path=task.path, input=None, name=task.name)
+                handler = prepare_node_error_handler_task(
+                    failed,
+                    handler_node_name=node,
+                    failed_error=Exception(),
+                    checkpoint=checkpoint,
+                    pending_writes=[],
+                    processes={node: graph.nodes[node].copy({"cache_policy": None})},
+                    channels={},
+                    managed={},
+                    config={CONF: {"checkpoint_ns": f"{task.name}{NS_END}{task.id}"}},
+                    step=step,
+                    stop=step,
+                )
+                names |= {handler.id: names[task.id]} if handler else {}
+        return names
 
     def _capture(
         self,
@@ -300,7 +345,10 @@ def _note_answers(found: CheckpointTuple, pause: AdoptedPause, ending: OldEnding
 
 
 def _note_subgraph(found: CheckpointTuple, pause: AdoptedPause) -> None:
-    """A namespace ends in `node:task id`, and from a task's second subgraph on, in `|number` as well."""
+    for task, channel, value in found.pending_writes or ():
+        if channel == INTERRUPT:
+            pause.asked[task] = [each.id for each in _interrupts(value)]
+    # A namespace ends in `node:task id`, and from a task's second subgraph on, in `|number` as well.
     *outer, last = found.config[CONF]["checkpoint_ns"].split(NS_SEP)
     caller, number = (outer[-1], int(last)) if last.isdigit() else (last, 0)
     if NS_END in caller:
