@@ -10,8 +10,8 @@ from hashlib import blake2b
 
 import msgspec
 
-from onceward.state.frames import Snapshot
-from onceward.state.snapshot import INNER, PROGRESS, STATEFUL
+from onceward.state.frames import Changes, Snapshot
+from onceward.state.snapshot import INNER, PROGRESS, REMEMBERED, STATEFUL
 
 Path = tuple[str, ...]
 
@@ -66,9 +66,34 @@ def values_of(path: Path) -> str:
     return f"{INNER}{_key(*path)}/"
 
 
-def memory_of(namespace: str) -> str:
-    """Where a subgraph that was compiled with `checkpointer=True` keeps its state between calls."""
-    return f"{STATEFUL}{_key(namespace)}/"
+def _memory_at(kind: str, namespace: str) -> str:
+    return f"{kind}{_key(namespace)}/"
+
+
+def memory_of(snapshot: Snapshot, namespace: str) -> dict[str, bytes]:
+    """What a subgraph that was compiled with `checkpointer=True` has kept from its last call."""
+    of_this_step = under(snapshot, _memory_at(REMEMBERED, namespace))
+    return of_this_step or under(snapshot, _memory_at(STATEFUL, namespace))
+
+
+def remember(snapshot: Snapshot, namespace: str, values: Snapshot) -> Changes:
+    """A call has finished. What it leaves belongs to the step, so a fork or a cancel of that forgets it."""
+    prefix = _memory_at(REMEMBERED, namespace)
+    before = [name for name in snapshot if name.startswith(prefix)]
+    return {**dict.fromkeys(before), **{prefix + name: data for name, data in values.items()}}
+
+
+def keep_memories(snapshot: Snapshot) -> dict[str, bytes | None]:
+    """For the frame that finishes a step: what its calls left takes the place of the earlier memories."""
+    kept = {STATEFUL + name: data for name, data in under(snapshot, REMEMBERED).items()}
+    prefixes = tuple({name.partition("/")[0] + "/" for name in kept})
+    earlier = [
+        STATEFUL + name
+        for name in (under(snapshot, STATEFUL) if kept else ())
+        # In LangGraph's own form, a memory is one value that is named by its namespace.
+        if (STATEFUL + name).startswith(prefixes) or _memory_at(STATEFUL, name) in prefixes
+    ]
+    return {**dict.fromkeys(earlier), **kept}
 
 
 def step_prefix(ordinal: int) -> str:

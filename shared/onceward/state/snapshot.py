@@ -16,10 +16,11 @@ SHOWN = "o:"  # by channel: what it reads as, where that is not its stored value
 PROGRESS = "p:"  # by position: a task that finished or a subgraph that started in this step
 INNER = "c:"  # by position: that task's large writes, or that subgraph's checkpoint
 STATEFUL = "s:"  # by namespace: the checkpoint of a subgraph that keeps state between calls
+REMEMBERED = "m:"  # by namespace: what takes the place of that if this step finishes
 # Unfinished work in LangGraph's own form, as format 1 and adopted threads have it. These are only read.
 WRITES = "w:"  # by batch: the writes of the step's finished tasks, by task id
 SUBGRAPH = "g:"  # by namespace: the checkpoints of a subgraph that paused in this step
-UNFINISHED = (PROGRESS, INNER, WRITES, SUBGRAPH)
+UNFINISHED = (PROGRESS, INNER, REMEMBERED, WRITES, SUBGRAPH)
 
 
 class Header(msgspec.Struct, array_like=True):

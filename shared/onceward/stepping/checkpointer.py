@@ -18,7 +18,7 @@ from langgraph.checkpoint.base import (
 
 from onceward.state.codec import decode
 from onceward.state.frames import Snapshot
-from onceward.state.progress import SubgraphRecord, TaskRecord, memory_of, under
+from onceward.state.progress import SubgraphRecord, TaskRecord, memory_of
 from onceward.state.snapshot import STATEFUL, SUBGRAPH, VALUE, WRITES, header_of, section
 from onceward.stepping.progress import StepProgress
 from onceward.upstream import (
@@ -192,7 +192,7 @@ class StepCheckpointer(BaseCheckpointSaver[int]):
         if namespace:
             records = (each for each in progress.records.values() if isinstance(each, SubgraphRecord))
             running = next((each for each in records if each.namespace == namespace), None)
-            values = (running and progress.values(running.path)) or under(values, memory_of(namespace))
+            values = (running and progress.values(running.path)) or memory_of(values, namespace)
         found = checkpoint_in(values, config)
         if found is None:
             return self._chain(namespace)

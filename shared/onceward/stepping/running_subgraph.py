@@ -11,8 +11,16 @@ from msgspec.structs import replace
 from onceward.effects.model import digest
 from onceward.effects.position import Position
 from onceward.errors import Refused, Unstorable
-from onceward.state.progress import Path, SubgraphRecord, TaskRecord, is_before, memory_of, step_prefix, under
-from onceward.state.snapshot import HEADER, STATEFUL, has_live_values, header_of
+from onceward.state.progress import (
+    Path,
+    SubgraphRecord,
+    TaskRecord,
+    is_before,
+    memory_of,
+    remember,
+    step_prefix,
+)
+from onceward.state.snapshot import HEADER, has_live_values, header_of
 from onceward.stepping import corrected_subgraph
 from onceward.stepping.capture import capture, header, restore_untracked
 from onceward.stepping.checkpointer import checkpoint_in
@@ -116,7 +124,7 @@ class RunningSubgraph(RunningGraph):
             self._forget_tasks()
             progress.forget(record.path)
         with progress.lock:
-            remembered = under(progress.snapshot, memory_of(record.namespace)) if self._stateful else {}
+            remembered = memory_of(progress.snapshot, record.namespace) if self._stateful else {}
         if remembered:
             return checkpoint_in(remembered, config)
         found = self.step.checkpointer.by_namespace(config)
@@ -271,9 +279,7 @@ class RunningSubgraph(RunningGraph):
             if unstored:
                 raise unstored
             with progress.lock:
-                prefix, now = memory_of(namespace), progress.values(self.record.path)
-                gone = [STATEFUL + namespace, *(prefix + name for name in under(progress.snapshot, prefix))]
-                if kept := {prefix + name: data for name, data in now.items()}:
-                    progress.apply({**dict.fromkeys(gone), **kept})
+                if values := progress.values(self.record.path):
+                    progress.apply(remember(progress.snapshot, namespace, values))
         if finished:
             self.step.unstored.pop(self.record.path, None)

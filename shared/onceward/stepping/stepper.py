@@ -18,6 +18,7 @@ from onceward.errors import Fatal, Postponed, Unstorable
 from onceward.state.codec import decode
 from onceward.state.corrections import corrections_in
 from onceward.state.frames import Changes, Snapshot
+from onceward.state.progress import keep_memories
 from onceward.state.snapshot import (
     OPTIONS,
     UNFINISHED,
@@ -357,7 +358,8 @@ class _Stepper:
             tasks=tasks,
         )
         self.parent = head.id
-        return capture(self.progress.snapshot, head, loop.channels)
+        snapshot = self.progress.snapshot
+        return capture(snapshot, head, loop.channels) | (keep_memories(snapshot) if tasks else {})
 
     def _finished(
         self, changes: Changes, found: _Next = _Next.TASKS, ran: Sequence[str] = (), *, resumed: bool = False
