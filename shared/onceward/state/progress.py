@@ -45,6 +45,8 @@ class SubgraphRecord(Record, tag="subgraph"):
     """The step number at which its recursion limit is reached. It is counted afresh after a pause."""
     break_after: bool = False
     """The step that made its checkpoint has a breakpoint after it."""
+    asked: dict[str, list[str]] = {}
+    """By task id: the ids of the questions that it stopped at. Only `get_state` needs them."""
     passed: bool = False
     """A person has passed this checkpoint's breakpoint."""
     inputs: dict[str, bytes] | None = None

@@ -193,16 +193,17 @@ class StepCheckpointer(BaseCheckpointSaver[int]):
             records = (each for each in progress.records.values() if isinstance(each, SubgraphRecord))
             running = next((each for each in records if each.namespace == namespace), None)
             values = (running and progress.values(running.path)) or memory_of(values, namespace)
-        found = checkpoint_in(values, config)
-        if found is None:
-            return self._chain(namespace)
-        latest, parent = found.checkpoint["id"], found.parent_config
-        saved = _Saved(found.checkpoint, found.metadata, parent[CONF]["checkpoint_id"] if parent else None)
-        space = _Namespace(latest, {latest: saved})
-        if self._with_writes:  # LangGraph passes over those whose ids belong to another graph
+        if found := checkpoint_in(values, config):
+            parent = found.parent_config[CONF]["checkpoint_id"] if found.parent_config else None
+            saved = _Saved(found.checkpoint, found.metadata, parent)
+            space = _Namespace(found.checkpoint["id"], {found.checkpoint["id"]: saved})
+        else:
+            space = self._chain(namespace)
+        if self._with_writes and space.latest:  # LangGraph passes over those that belong to another graph
             tasks = (each for each in progress.records.values() if isinstance(each, TaskRecord))
             writes = [write for task in tasks for write in progress.writes(task)]
-            space.writes[latest] = _indexed(writes + ([] if namespace else writes_by_id(values)))
+            by_id = space.pending(space.latest) if namespace else writes_by_id(values)
+            space.writes[space.latest] = _indexed(writes + by_id)
         return space
 
     def _chain(self, namespace: str) -> _Namespace:

@@ -275,6 +275,7 @@ class RunningSubgraph(RunningGraph):
         if hasattr(self.loop, "tasks"):
             with suppress(Unstorable):
                 self.store_finished()
+                self._note_questions()
         if finished and self._stateful:
             if unstored:
                 raise unstored
@@ -283,3 +284,10 @@ class RunningSubgraph(RunningGraph):
                     progress.apply(remember(progress.snapshot, namespace, values))
         if finished:
             self.step.unstored.pop(self.record.path, None)
+
+    def _note_questions(self) -> None:
+        progress, writes = self.step.progress, list(self.loop.checkpoint_pending_writes)
+        asked = {task: [each.id for each in value] for task, channel, value in writes if channel == INTERRUPT}
+        with progress.lock:
+            if asked and isinstance(stored := progress.records.get(self.record.path), SubgraphRecord):
+                progress.put(replace(stored, asked=asked))
