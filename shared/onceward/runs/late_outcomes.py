@@ -23,7 +23,7 @@ _SENDER = commands.Actor("onceward", "its sender reported the outcome")
 
 
 def run_of(thread: Thread, number: int, run_id: str) -> RunRecord | None:
-    """None if it was archived or erased, as nothing may then be added. The thread's id may be in use again."""
+    """None once it is archived or erased, even if the id of its thread is in use again."""
     head = thread.found
     run = thread.run(number) if head and head.has_run and not head.archived else None
     return run if run and run.id == run_id else None
