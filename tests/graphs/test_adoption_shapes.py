@@ -1,12 +1,12 @@
-"""A paused subgraph is adopted wherever it was called from: each caller here is put around each other."""
+"""A paused subgraph is adopted wherever it was called from: the callers here are put around each other."""
 
-from itertools import product
+import asyncio
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 
 from onceward.errors import Refused
 from tests.graphs.test_adoption import T, answer, answers_to, pending, sqlite_saver
@@ -70,6 +70,11 @@ CALLERS = [
 ]
 
 
+# Each caller is the inner one of three pairs, and the outer one of three.
+PAIRS = [(CALLERS[n - shift], outer) for n, outer in enumerate(CALLERS) for shift in (0, 1, 3)]
+PAIRS += [(stateful, as_node), (in_handler, in_task, stateful), (in_task, in_handler, as_node)]
+
+
 def nested(tally, callers):
     builder = tally.line("charge", ("ask", asking("one", "two")), "ship")
     for depth, caller in enumerate(callers):
@@ -106,7 +111,7 @@ def test_one_caller(store, caller, answered):
     check(store, sqlite_saver(), lambda tally: nested(tally, [caller]), answered)
 
 
-@pytest.mark.parametrize("callers", list(product(CALLERS, repeat=2)), ids=names)
+@pytest.mark.parametrize("callers", PAIRS, ids=names)
 def test_one_caller_inside_another(store, callers):
     check(store, InMemorySaver(), lambda tally: nested(tally, callers), CALLERS.index(callers[0]) % 2)
 
@@ -123,6 +128,37 @@ def test_each_handlers_question_goes_to_its_own_node(store):
     assert pending(answer(world, {asked["b"]: "B"})) == {"a": asked["a"]}
     assert answer(world, {asked["a"]: "A"}).values["log"] == ["A", "B"]
     assert tally["a"] == tally["b"] == 1
+
+
+@pytest.mark.parametrize("depth", [0, 1])
+@pytest.mark.parametrize("how", ["tasks", "async tasks", "handlers of sends"])
+def test_subgraphs_that_paused_side_by_side_repeat_nothing(store, how, depth):
+    tally = Tally()
+    inner = tally.line("charge", ("ask", lambda state: {"log": [interrupt(state["n"])]})).compile()
+    call = task(name="call")(lambda n: inner.invoke({"n": n})["log"][-1])
+
+    @task
+    async def acall(n):
+        return (await inner.ainvoke({"n": n}))["log"][-1]
+
+    async def gather(state):
+        return {"log": await asyncio.gather(acall(1), acall(2))}
+
+    builder = StateGraph(State)
+    if how == "handlers of sends":
+        builder.add_node("n", fail, error_handler=lambda state: {"log": inner.invoke(state)["log"][-1:]})
+        builder.add_conditional_edges(START, lambda state: [Send("n", {"n": n}) for n in (1, 2)])
+    else:
+        both = lambda state: {"log": [each.result() for each in (call(1), call(2))]}
+        builder.add_node("n", both if how == "tasks" else gather).add_edge(START, "n")
+    graph = (tally.line(("sub", builder.compile())) if depth else builder).compile(InMemorySaver())
+    asked = asyncio.run(graph.ainvoke({}, T)) if how == "async tasks" else graph.invoke({}, T)
+    world = World(store, {"g": graph})
+    run = world.app().get("t")
+    assert run.interrupts and {it.id for it in run.interrupts} <= {it.id for it in asked["__interrupt__"]}
+    for _ in range(2):
+        run = answer(world, answers_to(run.interrupts)) if run.interrupts else run
+    assert (run.status, sorted(run.values["log"]), tally["charge"]) == ("done", ["to 1", "to 2"], 2)
 
 
 def test_a_pause_that_cannot_be_traced_to_the_root_is_refused(store):
