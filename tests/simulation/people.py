@@ -4,6 +4,8 @@ from contextlib import suppress
 
 from onceward.errors import NotFound, Refused
 from onceward.runs import views
+from tests.simulation.actions import here
+from tests.simulation.workload import gates_of
 
 
 def meddle(world, app, thread_id):
@@ -18,9 +20,44 @@ def meddle(world, app, thread_id):
 
 
 def answer(app, thread_id):
+    """Deal with what the thread waits for. In the storm, people also edit, blunder and repeat themselves."""
+    world = here().world
     with suppress(Refused):
-        if questions := app.get(thread_id).interrupts:
-            app.resume(thread_id, {question.id: _answer_to(question.value) for question in questions})
+        run = app.get(thread_id, views.find(app.thread(thread_id), None).id)
+        if run.status == "waiting" and _by_chance(world, 0.2):
+            correct(world, app, thread_id)
+        if questions := run.interrupts:
+            answers = {question.id: _answer_to(question.value) for question in questions}
+            if isinstance(questions[0].value, dict) and _by_chance(world, 0.4):
+                answers[questions[0].id] = {"decisions": []}
+                world.counts["malformed approvals"] += 1
+            app.resume(thread_id, answers)
+        for gate in run.breakpoints:
+            _pass(world, thread_id, run.request_id, gate.id, app)
+
+
+def _by_chance(world, chance):
+    return world.stormy and world.rng.random() < chance
+
+
+def _pass(world, thread_id, request_id, gate, app):
+    def resume(app):
+        with suppress(Refused):
+            app.resume(thread_id, breakpoint=gate)
+
+    gates_of(world, request_id)["passed"].add(gate)
+    world.counts["breakpoints passed"] += 1
+    if _by_chance(world, 0.5):  # by then the run may stand at its next breakpoint
+        world._job(world.rng.random() * 20, resume)
+    resume(app)
+
+
+def correct(world, app, thread_id):
+    """Change a value that the plan does not depend on, so that the run must end as it would have."""
+    with suppress(Refused):
+        frame = app.thread(thread_id).head.frames[1]
+        app.update_state(thread_id, {"remark": world.rng.random()}, frame=frame)
+        world.counts["corrections"] += 1
 
 
 def _answer_to(question):
@@ -57,7 +94,12 @@ def _settle(world, app, event, stormy):
         elif not run.finished:
             continue
         verdict = "applied" if happened else "not_applied"
-        app.settle(thread_id, verdict, result=receipt, effect_id=effect.id, run_id=run_id)
+        which = {"effect_id": effect.id, "run_id": run_id}
+        if happened and world.rng.random() < 0.2:  # a slip of the pen, which is overruled at once
+            app.settle(thread_id, verdict, result="mistaken", overrule=True, **which)
+            world.counts["results overruled"] += 1
+            which["overrule"] = True
+        app.settle(thread_id, verdict, result=receipt, **which)
     if run.finished:
         return None
     if failure["kind"] == "replay_diverged":
@@ -68,6 +110,8 @@ def _settle(world, app, event, stormy):
     world.require(failure["kind"] in _EXPECTED, "error", failure["message"] + failure["traceback"])
     if failure["message"] == "NotApplied: declined":
         return world.rng.choice(["roll_back", "roll_back", "cancel"])
+    if world.rng.random() < 0.3:
+        correct(world, app, thread_id)
     return "roll_back" if stormy and world.rng.random() < 0.2 else "retry"
 
 

@@ -51,6 +51,7 @@ async def _branch(branch, given=()):
 class State(TypedDict):
     plan: list
     log: Annotated[list, operator.add]
+    remark: float
 
 
 async def _single(state):
@@ -59,6 +60,20 @@ async def _single(state):
 
 async def _one_of_many(sent):
     return {"log": await _branch(*sent)}
+
+
+def gates_of(world, request_id):
+    """The breakpoints that people have passed in this run, and the joins that have run behind them."""
+    return vars(world).setdefault("gates", {}).setdefault(request_id, {"passed": set(), "joins": set()})
+
+
+async def _join(state):
+    """A breakpoint stands before it, at any depth."""
+    world, name = here().world, state["plan"][0][0][0]
+    gates = gates_of(world, name[0])
+    gates["joins"].add(name)
+    world.require(len(gates["joins"]) <= len(gates["passed"]), "ungated", f"nobody let {name} be joined")
+    return {"plan": state["plan"][1:]}
 
 
 def _onward(state):
@@ -73,11 +88,11 @@ def _plan_graph(is_async):
     graph = StateGraph(State)
     graph.add_node("single", in_style(_single, is_async))
     graph.add_node("branch", in_style(_one_of_many, is_async))
-    graph.add_node("join", lambda state: {"plan": state["plan"][1:]})
+    graph.add_node("join", in_style(_join, is_async))
     graph.add_edge("branch", "join")
     for node in (START, "single", "join"):
         graph.add_conditional_edges(node, _onward)
-    return graph.compile()
+    return graph.compile(interrupt_before=["join"])
 
 
 async def _subgraph(name, plan):
