@@ -111,7 +111,9 @@ def answer(app, thread):
 
 
 def go_on(app, thread):
-    app.resume(thread)
+    (gate,) = app.get(thread).breakpoints
+    for _ in range(2):
+        app.resume(thread, breakpoint=gate.id)
 
 
 def retry(app, thread):

@@ -7,6 +7,7 @@ import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
 from langgraph.func import task
 from langgraph.types import interrupt
@@ -240,3 +241,14 @@ def test_an_answer_that_an_effect_relied_on_cannot_be_changed(store, t, second_a
     assert (run.status, run.interrupts, t[5]) == ("dead", (), 1)
     with pytest.raises(Refused, match="already answered otherwise"):
         app.resume("t", {question: 6})
+
+
+@pytest.mark.parametrize("where", ["interrupt_before", "interrupt_after"])
+def test_an_answer_does_not_pass_the_breakpoint_of_an_adopted_subgraph(store, t, where):
+    gated = t.line("check", "pay", schema=Log).compile(**{where: ["pay" if "before" in where else "check"]})
+    graph = beside(t.line(("gated", gated)), "other", asking("?")).compile(InMemorySaver())
+    graph.invoke({}, {"configurable": {"thread_id": "t"}})
+    world = World(store, {"g": graph})
+    run = give(world, {asked(world.app())["?"]: "yes"})
+    assert (run.status, len(run.breakpoints), t["pay"]) == ("waiting", 1, 0)
+    assert (give(world, breakpoint=run.breakpoints[0].id).status, t["pay"]) == ("done", 1)

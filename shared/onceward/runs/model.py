@@ -213,7 +213,7 @@ class Head(Struct, omit_defaults=True):
     cut_short: CutShort | None = None
     """Set by a cancel or a fork, so that the next input can close the tool calls that were left open."""
     passed_unnamed: bool = False
-    """A `resume` that named no breakpoint has passed one, so another such could be its repeat."""
+    """A `resume` that named nothing has been taken, so another such could be its repeat."""
 
     @classmethod
     def new(cls, now: float) -> "Head":

@@ -49,6 +49,7 @@ def resume(
     commands.require_turn(change, number, "resume")
     if not given and run.cursor.corrected and run.questions and run.status == "waiting":
         status.note(change, "resumed")  # this answers nothing: the nodes look at the new state, and ask again
+        change.head.passed_unnamed |= not seen
         status.let_go_on(change, {each.task for each in run.questions})
         return
     if not given:

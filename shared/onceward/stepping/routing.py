@@ -112,8 +112,8 @@ class PendingSends:
             raise Refused(
                 "the correction hands the work of a finished task to another: keep the items' order"
             )
-        if done and len(done) == len(changed):
-            raise Refused(f"the correction reaches only send {done[0]}, which has already finished")
+        if done and len(changed) < len(sends):  # a change to them all has a cause that they share
+            raise Refused(f"the correction changes the input of send {done[0]}, which has already finished")
         return {index: sends[index] for index in changed.intersection(left)}
 
     def _by_key(self, left: Sequence[int], was: Mapping[str, bytes]) -> dict[int, Send]:
