@@ -13,6 +13,7 @@ from onceward.stepping.capture import capture, header
 from onceward.stepping.checkpointer import StepCheckpointer
 from onceward.stepping.contract import PendingInterrupt
 from onceward.stepping.loops import ASYNC
+from onceward.stepping.nested_states import with_nested_states
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.task_tracking import task_name
 from onceward.upstream import channels_from_checkpoint
@@ -43,6 +44,7 @@ def state_snapshot(
     with reading_for(prepared.graph):
         interrupts = [(question.task, interrupt_of(question)) for question in questions or ()]
         state = graph.get_state({"configurable": {"thread_id": thread_id, **at}}, subgraphs=True)
+    state = with_nested_states(state, snapshot, [each for _, each in interrupts])
     tasks = []
     for task in state.tasks:
         name = task_name(task)
