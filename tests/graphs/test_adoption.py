@@ -340,7 +340,7 @@ def test_a_run_that_stopped_part_way_waits_for_a_person(store, saver, stop):
         graph.invoke({}, T)
     world, before = World(store, {"g": graph}), tally.copy()
     assert turn(world).status == "waiting" and tally == before
-    (gate,) = world.app().get("t").breakpoints
+    (gate,) = world.app().queries.detail("t").breakpoints
     world.app().resume("t", breakpoint=gate.id)
     world.app().invoke(world.take())
     assert tally == {"a": 1, "i": 1}

@@ -47,8 +47,8 @@ def _pass(world, thread_id, request_id, gate, app):
 
     gates_of(world, request_id)["passed"].add(gate)
     world.counts["breakpoints passed"] += 1
-    if _by_chance(world, 0.5):  # by then the run may stand at its next breakpoint
-        world._job(world.rng.random() * 20, resume)
+    for delay in (2, 4, 8):  # by then the run may stand at its next breakpoint
+        world._job(world.rng.uniform(delay / 2, delay), resume)
     resume(app)
 
 

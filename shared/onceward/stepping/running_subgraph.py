@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 from langgraph.checkpoint.base import ChannelVersions, CheckpointTuple, PendingWrite
 from langgraph.constants import START
@@ -131,6 +132,7 @@ class RunningSubgraph(RunningGraph):
         if found and found.metadata.get("parents") == config[CONF].get(CONFIG_KEY_CHECKPOINT_MAP):
             self.resuming = True
             record.passed |= bool(found.pending_writes) or self._passed_without_id()
+            record.break_after = self._ran_a_guarded_node(found)
         return found if self.resuming or self._stateful else None
 
     def _carries_on(self, old: SubgraphRecord) -> bool:
@@ -147,6 +149,16 @@ class RunningSubgraph(RunningGraph):
         inside = (it for it in effects if it.path[depth:] and it.path[depth].startswith(self._prefix))
         require_no_effect(self.position, f"the subgraph in node {self.position.task.node}", inside)
         return False
+
+    def _ran_a_guarded_node(self, found: CheckpointTuple) -> bool:
+        """Whether its last superstep has a breakpoint after it. Those nodes have seen the newest versions."""
+        seen = found.checkpoint["versions_seen"]
+        newest: dict[str, Any] = {
+            node: max(seen[node].values()) for node in self.loop.nodes if seen.get(node)
+        }
+        last = {node for node, version in newest.items() if version == max(newest.values())} - {START}
+        guarded = self.loop.interrupt_after
+        return bool(last if guarded == "*" else last.intersection(guarded))
 
     def _passed_without_id(self) -> bool:
         """In LangGraph's own form a pause does not say which subgraph made it, so one id stands for all."""
