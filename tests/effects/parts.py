@@ -1,3 +1,4 @@
+import inspect
 import operator
 from typing import Annotated, TypedDict
 from uuid import uuid4
@@ -8,6 +9,7 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langgraph.graph import START, StateGraph
 
 import onceward
+from onceward.util.bridge import finish
 
 
 class State(TypedDict, total=False):
@@ -89,3 +91,38 @@ class Persistent(BaseChatModel):
             call = {"name": "refund", "args": {"order": "A-1", "why": uuid4().hex}, "id": uuid4().hex}
             reply = AIMessage("", tool_calls=[call])
         return ChatResult(generations=[ChatGeneration(message=reply)])
+
+
+async def settled(value):
+    return await value if inspect.isawaitable(value) else value
+
+
+def in_style(function, awaited):
+    """A coroutine function that waits only through `settled`, or the same as a sync function."""
+    if awaited:
+        return function
+
+    def call(*args, **kwargs):
+        return finish(function(*args, **kwargs))
+
+    call.__name__, call.__qualname__, call.__doc__ = function.__name__, function.__qualname__, function.__doc__
+    call.__signature__, call.__annotations__ = inspect.signature(function), function.__annotations__
+    return call
+
+
+def node_of(body, awaited, **options):
+    """A graph of one node, which logs what this coroutine function returns."""
+
+    async def node(state):
+        return {"log": [await body()]}
+
+    return chain(in_style(node, awaited), **options).compile()
+
+
+def invoking(runnable, awaited, how="invoke"):
+    return lambda given: settled(getattr(runnable, "a" * awaited + how)(given))
+
+
+def blip(errors):
+    if errors:
+        raise errors.pop()

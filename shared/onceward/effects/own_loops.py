@@ -22,14 +22,14 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class CallSite(NamedTuple):
-    lines: tuple[tuple[str, int], ...]
-    """The file and line of each of the user's frames that led to the call."""
+    lines: tuple[tuple[str, int, int], ...]
+    """The file, line and instruction of each of the user's frames that led to the call."""
     handling: BaseException | None
 
     def repeats(self, earlier: "CallSite") -> bool:
         if self.handling is not None and self.handling is not earlier.handling:
             return True  # it is made by the handler of an error that came after the first
-        return self.lines == earlier.lines and any(line in _retried_lines(file) for file, line in self.lines)
+        return self.lines == earlier.lines and any(line in _retried_lines(file) for file, line, _ in self.lines)
 
 
 def runner() -> "asyncio.Task[Any] | int":
@@ -45,7 +45,7 @@ def call_site(owner: "asyncio.Task[Any] | int | None") -> CallSite:
     if owner != runner():
         frames += _callers(sys._current_frames().get(owner)) if isinstance(owner, int) else _awaiting(owner)
     own = [each for each in frames if _module(each).partition(".")[0] not in _FRAMEWORKS]
-    return CallSite(tuple((each.f_code.co_filename, each.f_lineno) for each in own), sys.exception())
+    return CallSite(tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each in own), sys.exception())
 
 
 def _module(frame: FrameType) -> str:

@@ -7,7 +7,8 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any, TypeVar
 
-from langchain_core.runnables import RunnableBinding, RunnableLambda
+from langchain_core.runnables import RunnableBinding, RunnableLambda, RunnableWithFallbacks
+from langchain_core.runnables.retry import RunnableRetry
 from langchain_core.tools import BaseTool
 from langgraph.callbacks import (
     get_async_graph_callback_manager_for_config,
@@ -132,8 +133,10 @@ def _inside(part: Any) -> Iterator[Any]:
             yield from (branch.path for branch in branches.values())
     elif isinstance(part, ToolNode):
         yield from (part.tools_by_name, part._wrap_tool_call)
-    elif isinstance(part, RunnableBinding):
+    elif isinstance(part, RunnableBinding | RunnableRetry):
         yield part.bound
+    elif isinstance(part, RunnableWithFallbacks):  # a fallback would swallow the error that asks for async
+        yield from part.runnables
     elif isinstance(part, RunnableCallable | BaseTool):
         yield getattr(part, "func", None)
     elif type(part) in (dict, list):
