@@ -105,7 +105,11 @@ def in_style(function, awaited):
     def call(*args, **kwargs):
         return finish(function(*args, **kwargs))
 
-    call.__name__, call.__qualname__, call.__doc__ = function.__name__, function.__qualname__, function.__doc__
+    call.__name__, call.__qualname__, call.__doc__ = (
+        function.__name__,
+        function.__qualname__,
+        function.__doc__,
+    )
     call.__signature__, call.__annotations__ = inspect.signature(function), function.__annotations__
     return call
 

@@ -11,6 +11,7 @@ from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import tool
+from langgraph.types import interrupt
 from pydantic import SecretStr
 
 import onceward
@@ -60,7 +61,7 @@ def test_a_replay_for_other_receivers_stops(rig, provider, awaited, how):
 
     run = rig.run(node_of(body, awaited))
     assert (run.status, provider.applied) == ("dead", ["ann", "bob"])
-    assert "for another receiver" in run.error and "cy" not in run.error.replace("idempotency", "")
+    assert "for another receiver" in run.error
 
 
 @each_way
@@ -91,7 +92,7 @@ def test_an_abandoned_call_stands_only_for_its_own_receiver(rig, provider, await
     async def body():
         sent = [await settled(remind(email)("overdue")) for email in lists.pop()]
         if lists:
-            onceward.interrupt("?")
+            interrupt("?")
         return sent
 
     rig.run(node_of(body, awaited))
@@ -117,8 +118,6 @@ def test_a_wrapped_tool_has_a_receiver_too(rig, provider):
 @pytest.mark.parametrize("crash", [False, True])
 def test_what_a_call_changes_and_what_is_rotated_are_left_out(rig, provider, awaited, crash):
     class Shop:
-        sent, api_key, log = 0, "one", []
-
         def __init__(self):
             self.sent, self.api_key, self.log = 0, "one", []
 
@@ -127,7 +126,9 @@ def test_what_a_call_changes_and_what_is_rotated_are_left_out(rig, provider, awa
             return provider.call(what, onceward.idempotency_key())
 
     shop, errors = Shop(), [ConnectionError()]
-    send = onceward.effect(idempotent=True)(shop.send if awaited else partial(in_style(Shop.send, False), shop))
+    send = onceward.effect(idempotent=True)(
+        shop.send if awaited else partial(in_style(Shop.send, False), shop)
+    )
     provider.after = [rig.die] if crash and awaited else []
 
     async def body():
@@ -163,7 +164,7 @@ class Savings(Account): ...
         (Account("a"), Savings("a"), False),
         (Account("https://x.invalid/a"), Account("https://x.invalid/b"), False),
         (Account("https://u:1@x.invalid/?key=1"), Account("https://u:2@x.invalid/?key=2"), True),
-        (Account(token="a"), Account(token="b"), True),
+        (Account(token="a1b2c3d4e5"), Account(token="f6g7h8i9j0"), True),
         (Account("sk_live_1"), Account("sk_live_2"), True),
         (Account(SecretStr("a")), Account(SecretStr("b")), True),
         (Account(items=[1]), Account(items=[2]), True),

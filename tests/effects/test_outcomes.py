@@ -7,13 +7,15 @@ import httpx
 import pytest
 import requests
 import urllib3
+from langchain_core.tools import tool
+from langgraph.types import interrupt
 
 import onceward
 from onceward import NotApplied
 from onceward.effects.model import LATE, read_effects
 from onceward.errors import Refused
 from onceward.storage.ports import Put
-from tests.effects.parts import in_style, logging, node_of, settled
+from tests.effects.parts import in_style, invoking, logging, node_of, settled
 
 REQUEST = httpx.Request("POST", "http://shop.invalid")
 
@@ -36,7 +38,9 @@ def by_sdk(status):
 
 ANSWERS = {
     "returned": lambda status: httpx.Response(status, json={"code": status}),
-    "raised": lambda status: httpx.Response(status, json={"code": status}, request=REQUEST).raise_for_status(),
+    "raised": lambda status: httpx.Response(
+        status, json={"code": status}, request=REQUEST
+    ).raise_for_status(),
     "requests": by_requests,
     "urllib3": lambda status: urllib3.HTTPResponse(status=status),
     "sdk": by_sdk,
@@ -135,7 +139,9 @@ class SdkObject:
 
 def paying(provider, awaited, **terms):
     async def pay():
-        return SdkObject(id=provider.call("A"), charges=[SdkObject(cents=9)], card=SimpleNamespace(last4="42"))
+        return SdkObject(
+            id=provider.call("A"), charges=[SdkObject(cents=9)], card=SimpleNamespace(last4="42")
+        )
 
     return onceward.effect(**terms)(in_style(pay, awaited))
 
@@ -202,7 +208,7 @@ def test_a_lookup_does_not_take_an_earlier_equal_call(rig, awaited, by):
 
 def test_a_person_can_say_that_an_applied_call_was_not_whatever_its_sender_reported(rig, provider):
     charge = provider.effect("key", key=str)
-    rig.run(logging(lambda: (charge("A"), onceward.interrupt("?"))[0]))
+    rig.run(logging(lambda: (charge("A"), interrupt("?"))[0]))
     (record,) = read_effects(rig.store, "t/t", 1)
     rig.app.settle("t", "not_applied", effect_id=record.id)
     rig.store.commit([Put(record.row("t/t", LATE))])
@@ -223,3 +229,28 @@ def test_a_result_that_a_person_gives_is_the_business_keys_too(rig, provider):
     assert (rig.retry().values["log"], provider.applied) == (["corrected"], [])
     with pytest.raises(Refused, match="only shares"):
         rig.app.settle("u", "not_applied", effect_id=rig.app.effects("u")[0].id)
+
+
+@pytest.mark.parametrize("kind", ["effect", "unmarked tool", "wrapped tool"])
+@pytest.mark.parametrize(("first", "status", "sends"), [("GET", "done", 2), ("POST", "dead", 1)])
+def test_a_refusal_proves_nothing_after_a_request_that_went_through(rig, awaited, kind, first, status, sends):
+    statuses, paths = [200, 429, 200, 200], []
+
+    def answer(request):
+        paths.append(request.url.path)
+        return httpx.Response(statuses.pop(0))
+
+    client = (httpx.AsyncClient if awaited else httpx.Client)(transport=httpx.MockTransport(answer))
+
+    async def pay(order: str):
+        """Pay, and then say so."""
+        await settled(client.request(first, "http://shop.invalid/pay"))
+        (await settled(client.post("http://shop.invalid/note"))).raise_for_status()
+
+    it = in_style(pay, awaited) if kind == "effect" else tool(in_style(pay, awaited))
+    it = it if kind == "unmarked tool" else onceward.effect(it)
+    call = it if kind == "effect" else invoking(it, awaited)
+    assert (rig.run(node_of(lambda: settled(call("A")), awaited)).status, paths.count("/pay")) == (
+        status,
+        sends,
+    )

@@ -163,6 +163,19 @@ def test_nor_does_one_whose_call_runs_elsewhere(rig, provider, apart):
     assert (run.status, provider.applied) == ("done", ["A"])
 
 
+def test_nor_does_one_around_fallbacks(rig, provider, awaited):
+    charge, errors = charging(provider, awaited), [ValueError()] * 3
+
+    async def pay(what):
+        return (await charge(what), blip(errors))[0]
+
+    call = invoking(WRAPPERS["with_fallbacks"](RunnableLambda(in_style(pay, awaited))), awaited)
+    assert (rig.run(node_of(lambda: by_for(lambda: call("A")), awaited)).status, provider.applied) == (
+        "done",
+        ["A"],
+    )
+
+
 def test_nor_does_a_retrying_decorator(rig, provider):
     charge, errors = provider.effect("neither"), [ValueError()]
     run = rig.run(logging(tenacity.retry(lambda: (charge("A"), charge("A"), blip(errors)))))
@@ -205,7 +218,11 @@ def told_of_errors(how, refund, awaited):
         options = {"error_handler": lambda state: Command(update=failed(state), goto="model")}
     graph = StateGraph(MessagesState).add_node("tools", tools, **options).add_edge("tools", "model")
     graph.add_node("model", lambda state: {"messages": [Persistent().invoke(state["messages"])]})
-    return graph.add_edge(START, "model").add_conditional_edges("model", tools_condition, ["tools", END]).compile()
+    return (
+        graph.add_edge(START, "model")
+        .add_conditional_edges("model", tools_condition, ["tools", END])
+        .compile()
+    )
 
 
 @pytest.mark.parametrize("how", ["tool node", "middleware", "fallback", "by hand", "handler", "the tool"])
@@ -243,7 +260,9 @@ def test_one_business_key_covers_a_tools_sources(rig, provider, awaited, shape):
             return {"ref": provider.call(name)}
 
         book.__name__ = name
-        effect = onceward.effect(name=name, key=(lambda order: order) if keyed else None)(in_style(book, awaited))
+        effect = onceward.effect(name=name, key=(lambda order: order) if keyed else None)(
+            in_style(book, awaited)
+        )
 
         async def around(order):
             return await settled(effect(order))
@@ -261,7 +280,9 @@ def test_one_business_key_covers_a_tools_sources(rig, provider, awaited, shape):
     rig.submit("u")
     run = rig.work("u")
     assert provider.applied == ["ups"]
-    assert "another source" in run.error if shape == "inside functions" else run.values["log"] == ["receipt ups"]
+    assert (
+        "another source" in run.error if shape == "inside functions" else run.values["log"] == ["receipt ups"]
+    )
 
 
 @pytest.mark.parametrize("given", [None, Command(update={"n": 1})], ids=["None", "Command"])
@@ -319,4 +340,7 @@ def test_a_keyed_effect_that_was_moved_or_renamed_stops_until_it_says_so(rig, pr
 
 def test_effects_that_are_both_there_keep_their_own_keys(rig, provider):
     charge, ship = (provider.effect("key", name=f"{home}.send", key=str) for home in ("cards", "parcels"))
-    assert (rig.run(logging(lambda: charge("A"), lambda: ship("A"))).status, provider.applied) == ("done", ["A", "A"])
+    assert (rig.run(logging(lambda: charge("A"), lambda: ship("A"))).status, provider.applied) == (
+        "done",
+        ["A", "A"],
+    )

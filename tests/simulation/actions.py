@@ -6,6 +6,7 @@ from contextlib import suppress
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import RunnableLambda
 from langgraph.types import interrupt
 
 import onceward
@@ -119,11 +120,21 @@ async def perform(kind, operation, manner):
     note = world.rng.random() < 0.5 if manner == "drifting" and world.stormy else False
     if manner == "advised":  # the reply differs every time, so a replay must be given the recorded one
         note = (await invoke(_adviser, operation)).content
-    for _ in range(2):  # as a model does: told of a timeout, it calls again
+
+    async def act(_):
+        outcome = _EFFECTS[world.is_async][kind](operation, note)
+        outcome = await outcome if world.is_async else outcome
+        if manner in ("falls back", "loops") and world.fault("error after an effect"):
+            raise TimeoutError
+        return outcome
+
+    for _ in range(2):  # as a model, or a careless programmer, does: after a timeout it calls again
         try:
             with suppress(TimeoutError):
-                outcome = _EFFECTS[world.is_async][kind](operation, note)
-                return await outcome if world.is_async else outcome
+                if manner != "falls back":
+                    return await act(None)
+                once = RunnableLambda(in_style(act, world.is_async))
+                return await invoke(once.with_fallbacks([once], exceptions_to_handle=(TimeoutError,)), None)
         except onceward.NotApplied:
             if manner != "caught":
                 raise

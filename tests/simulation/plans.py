@@ -7,7 +7,7 @@ list of actions. An action is `(kind, operation, manner)`, or `(shape, name, pla
 SHAPES = ("subgraph", "tasks", "tool node", "agent")
 _NESTED_RUNS = 0.25
 _EFFECTS = ["key", "key", "lookup", "lookup", "neither", "neither", "both"]
-_MANNERS = [""] * 14 + ["caught"] * 4 + ["advised", "drifting"]
+_MANNERS = [""] * 12 + ["caught"] * 4 + ["advised", "drifting", "falls back", "loops"]
 
 
 def actions_in(plan):

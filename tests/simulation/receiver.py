@@ -8,6 +8,11 @@ from onceward import NotApplied
 KEY_LIFETIME, SETTLE_AFTER, LONGEST_TRANSIT = 1000, 60, 15
 
 
+class HttpError(Exception):
+    def __init__(self, status):
+        self.status_code = status
+
+
 class Receiver:
     def __init__(self, world):
         self.world = world
@@ -26,6 +31,8 @@ class Receiver:
             process.boundary("before send", weight=3)
             if world.fault("connection refused"):
                 raise ConnectionRefusedError
+            if world.fault("throttled"):
+                raise HttpError(429)
             if world.fault("timeout before applying"):
                 raise TimeoutError
             if world.fault("applied after the timeout"):
@@ -42,6 +49,8 @@ class Receiver:
         process.boundary("after send", weight=5)
         if world.fault("timeout after applying"):
             raise TimeoutError
+        if world.fault("conflict after applying"):
+            raise HttpError(409)
         if receipt is None:
             raise NotApplied("declined")
         return receipt

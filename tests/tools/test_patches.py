@@ -2,6 +2,7 @@
 
 from importlib.metadata import version
 
+import httpx
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ToolRetryMiddleware
@@ -100,6 +101,16 @@ def test_a_patch_that_is_in_place_but_no_longer_called_is_found(rig, provider, m
     patches._probe.cache_clear()
     try:
         assert_blocked(rig.run(replayed(provider, False), ASK), "_run_one")
+    finally:
+        patches._probe.cache_clear()
+    assert provider.keys == []
+
+
+def test_an_http_client_that_no_longer_goes_through_send_is_found(rig, provider, monkeypatch):
+    monkeypatch.setattr(httpx.Client, "request", lambda *args, **kwargs: None)
+    patches._probe.cache_clear()
+    try:
+        assert_blocked(rig.run(replayed(provider, False), ASK), "Client.send")
     finally:
         patches._probe.cache_clear()
     assert provider.keys == []

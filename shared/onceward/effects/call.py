@@ -13,15 +13,17 @@ from onceward import telemetry
 from onceward.effects import results
 from onceward.effects.arguments import steady
 from onceward.effects.business_keys import KeyClaim, ToolKey, key_mark, key_part
-from onceward.effects.failures import SendStatus, http_refusal, meaning_of
+from onceward.effects.failures import http_refusal, refusal_of
+from onceward.effects.identity import CallIdentity
 from onceward.effects.journal import under
 from onceward.effects.model import EffectRecord
 from onceward.effects.other_calls import take_abandoned
-from onceward.effects.own_loops import call_site
+from onceward.effects.own_loops import Repeated
 from onceward.effects.position import Position, diverged, here, in_doubt, require_hooks
+from onceward.effects.result_copy import as_stored
 from onceward.effects.spec import EffectSpec
 from onceward.effects.this_call import OutsideRun, about
-from onceward.effects.traits import assigned_by, differences, traits_of, unchanged
+from onceward.effects.traits import traits_of, unchanged
 from onceward.effects.tries import under_way
 from onceward.errors import Halt, LeaseLost, NotApplied, OncewardError, Postponed, Unstorable
 from onceward.state.codec import encode, fingerprint
@@ -39,15 +41,10 @@ sender: ContextVar[Callable[[EffectSpec, EffectRecord, Send], Awaitable[Any]]] =
 
 _MEET_SECONDS = 2.0
 _CLAIM_TRIES = 8
-_WIDEST_GAP = 32
 
 
 class Unknown(OncewardError):
     """A send ended unknown, and the next attempt can settle it."""
-
-
-class Repeated(OncewardError):
-    """The user's own loop made an applied call again. The next attempt replays the first."""
 
 
 def current_position(spec: EffectSpec) -> Position:
@@ -82,14 +79,12 @@ class EffectCall:
         self.label = spec.name.rpartition(".")[2]
         learn([identity, getattr(args[0], "__dict__", None) if args else None])  # its errors may repeat them
         what = f"the arguments of {self.label}"
-        self.arguments = encode(dict(identity), name=what)
-        self.fingerprint = fingerprint(steady(dict(identity)), name=what)
+        given = {name: as_stored(each) if name == "result" else each for name, each in identity.items()}
+        self.arguments = encode(given, name=what)
+        self.fingerprint = fingerprint(steady(given), name=what)
         self._receiver = spec.function if receiver is None else receiver
-        assigned = assigned_by(spec.function)
-        self.traits = {name: mark for name, mark in traits_of(self._receiver).items() if name not in assigned}
-        self.what = "effect", spec.name, self.fingerprint
-        self.number = self._take_number()
-        self.id = position.id_of(self.what, self.number)
+        self.identity = CallIdentity(position, spec, self.fingerprint, self._receiver)
+        self.id = self.identity.id
         self._intending = threading.Lock()
         self._intent: EffectRecord | None = None
         self._withdrawn = False
@@ -98,22 +93,8 @@ class EffectCall:
         if self._key is None and self._tool_key and self._tool_key.is_source(spec):
             self._key = self._tool_key.mark
         self.business = key_part(spec.name, self._key) if self._key else ""
-        self._site = position.sites[self.id] = call_site(position.runner)
-
-    def _take_number(self) -> int:
-        """Equal calls are numbered in turn, but none takes the number of another receiver's record."""
-        position, unused = self.position, []
-        with self.journal.lock:
-            for number in position.free(self.what):
-                record = self.journal.records.get(position.id_of(self.what, number))
-                if record and not differences(record.traits, self.traits):
-                    return position.take(self.what, number)
-                if record is None:
-                    unused.append(number)
-                    # Calls that ran side by side may have left a gap, with this one's record beyond it.
-                    if not (self.traits and self.task.ahead) or len(unused) > _WIDEST_GAP:
-                        break
-            return position.take(self.what, unused[0])
+        self._acted_first = False
+        """Its function has made a request that may have been applied, so a later refusal proves nothing."""
 
     async def perform(self) -> Any:
         async with self.position.calling(self.id, self.bridge):
@@ -136,6 +117,7 @@ class EffectCall:
         return self._replay(record)
 
     def _meet(self) -> EffectRecord | None:
+        """This call's record, if it has one, which is then no longer ahead of the replay."""
         with self.journal.lock:
             record = self.journal.records.get(self.id)
             if record is None or record.released:
@@ -187,7 +169,7 @@ class EffectCall:
                     record, f"its look-up must return the result or None, not this {type(found).__name__}"
                 )
             result = self._result(record, found)
-            if not told.asked and any(each.result == result for each in self._earlier()):
+            if not told.asked and any(each.result == result for each in self.identity.earlier()):
                 self._give_up(record, "its look-up found the result of an earlier, equal call")
             telemetry.count("onceward_duplicates_suppressed_total", node=self.task.node)
             return self.journal.update(replace(record, state="applied", result=result))
@@ -200,8 +182,9 @@ class EffectCall:
 
     async def _send(self, old: EffectRecord | None) -> Any:
         if old is None or not old.in_doubt:
-            self._refuse_own_retry()
-            await self._await_replay(old.id if old else self.id)
+            if not self.business and self.identity.is_own_retry():
+                self.position.block(Repeated(self.label))
+            await self._let_replay_catch_up(old.id if old else self.id)
         try:
             record = await self.bridge.blocking(self._intend, old)
         except BaseException:
@@ -212,11 +195,16 @@ class EffectCall:
         again = old is not None and old.in_doubt
         try:
             with about(record), self._body(record.id) as body, telemetry.span("effect", effect=self.label):
-                value = await sender.get()(self.spec, record, self._call)
+                requests = body.requests
+                try:
+                    value = await sender.get()(self.spec, record, self._call)
+                finally:
+                    self._acted_first = body.requests > requests
             if body.halt:  # of an effect inside it, and swallowed
                 raise body.halt
             if (status := results.status_of(value) or 0) >= 400:
-                raise _error_for(status, value, again=again)
+                refusal = None if again or self._acted_first else refusal_of(status, value)
+                raise refusal or Unknown(f"the receiver answered {status}")
             result = self._result(record, value)
         except BaseException as error:
             await self._failed(self._afterwards(record), error, again=again)
@@ -225,25 +213,6 @@ class EffectCall:
 
     def _afterwards(self, record: EffectRecord) -> EffectRecord:
         return replace(record, traits=unchanged(record.traits, traits_of(self._receiver)))
-
-    def _earlier(self) -> list[EffectRecord]:
-        """The applied calls that this attempt has made here, and that this one is equal to."""
-        with self.journal.lock:
-            numbers = sorted(self.position.taken(self.what))[-_WIDEST_GAP:]
-            records = [self.journal.records.get(self.position.id_of(self.what, n)) for n in numbers]
-        applied = [each for each in records if each and each.state == "applied"]
-        return [each for each in applied if not differences(each.traits, self.traits)]
-
-    def _refuse_own_retry(self) -> None:
-        sites = [] if self.business else [self.position.sites.get(each.id) for each in self._earlier()]
-        if any(site and self._site.repeats(site) for site in sites):
-            self.position.block(
-                Repeated(
-                    f"{self.label} had happened, and what looks like a retry loop called it again with the "
-                    "same arguments. Nothing new was sent. Move it out of the loop, or if two calls are "
-                    "meant, give them different arguments"
-                )
-            )
 
     async def _call(self) -> Any:
         return await self.bridge.call(self.spec.function, *self.args, **self.kwargs)
@@ -264,7 +233,7 @@ class EffectCall:
         refusal = error if isinstance(error, NotApplied) else http_refusal(error)
         if not isinstance(error, NotApplied) and isinstance(error, self.spec.not_applied):
             refusal = NotApplied(describe(error), retryable=True)
-        if refusal is None:
+        if refusal is None or (self._acted_first and refusal is not error):
             self._doubt(record, error)
         if refusal.effect_id:  # that of an effect inside this one
             refusal = NotApplied(str(refusal), retryable=refusal.retryable)
@@ -278,19 +247,16 @@ class EffectCall:
         await self._land(replace(record, retryable=refusal.retryable))
         raise self._tagged(refusal, record) from (error.__cause__ if refusal is error else error)
 
-    async def _await_replay(self, effect: str) -> None:
+    async def _let_replay_catch_up(self, effect: str) -> None:
         """Recorded calls that run beside this one may still be on their way; any others have changed."""
         began = self.clock.now()
         while unmet := [record for record in self.task.unmet() if not self._is_inside(record, effect)]:
             if self.clock.now() - began > _MEET_SECONDS + 2 * max(record.reached_after for record in unmet):
-                self.position.block(diverged(unmet, f"it now calls {self.label} {self._unlike(unmet)}"))
+                self.position.block(
+                    diverged(unmet, f"it now calls {self.label} {self.identity.unlike(unmet)}")
+                )
             await self.bridge.sleep(self.clock, 0.02)
             self.position.check()
-
-    def _unlike(self, unmet: list[EffectRecord]) -> str:
-        equal = (each for each in unmet if (each.name, each.fingerprint) == self.what[1:])
-        other = next((differences(each.traits, self.traits) for each in equal), None)
-        return f"for another receiver ({', '.join(other)})" if other else "with other arguments or first"
 
     def _intend(self, old: EffectRecord | None) -> EffectRecord:
         with self._intending:
@@ -359,7 +325,7 @@ class EffectCall:
             business=self.business,
             fingerprint=self.fingerprint,
             tool=self.spec.tool,
-            traits=self.traits,
+            traits=self.identity.traits,
             overruled=old.overruled if old else 0,
         )
 
@@ -402,15 +368,6 @@ class EffectCall:
         """Lets the task tell, if it fails, that this call is why."""
         vars(refusal)["effect_id"] = record.id
         return refusal
-
-
-def _error_for(status: int, response: Any, *, again: bool) -> Exception:
-    said, meaning = f"the receiver answered {status}", meaning_of(status)
-    if again or meaning is SendStatus.UNKNOWN:
-        return Unknown(said)
-    refusal = NotApplied(said, retryable=meaning is SendStatus.NOT_SENT)
-    refusal.response = response
-    return refusal
 
 
 def _is_empty(value: Any) -> bool:

@@ -78,6 +78,15 @@ def meaning_of(status: int) -> SendStatus:
     return SendStatus.NOT_SENT if status in _HTTP_NOT_SENT else SendStatus.REFUSED
 
 
+def refusal_of(status: int, response: object) -> NotApplied | None:
+    """The refusal that a returned response with this error status stands for, if any."""
+    if (meaning := meaning_of(status)) is SendStatus.UNKNOWN:
+        return None
+    refusal = NotApplied(f"the receiver answered {status}", retryable=meaning is SendStatus.NOT_SENT)
+    refusal.response = response
+    return refusal
+
+
 def http_refusal(error: BaseException) -> NotApplied | None:
     """The refusal that an exception stands for, if it carries a 4xx and nothing casts doubt on that."""
     carrier = next((each for each in (error, *_wrapped(error)) if http_status(each)), None)

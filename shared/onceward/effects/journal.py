@@ -61,6 +61,7 @@ class Journal:
         }
         self.abandoned = AbandonedEffects(backend.store, part, ())
         self.released: set[str] = set()
+        """The ids of the calls that were not applied and may be sent again."""
         self.in_flight = 0
         self.stopping = False
         self._waiting: list[Mutation] = []
@@ -133,7 +134,7 @@ class Journal:
             self._index(record)
 
     def land(self, record: EffectRecord) -> None:
-        """Note how a send ended. A known outcome is stored even if the lease is gone by then."""
+        """Queue how a send ended for the next write. A known outcome is stored even if the lease is gone."""
         with self.lock:
             self.in_flight -= 1
             self.update(record)

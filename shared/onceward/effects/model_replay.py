@@ -10,10 +10,11 @@ from langchain_core.messages import BaseMessage, ToolMessage
 
 from onceward.effects.model import digest
 from onceward.effects.position import Position
-from onceward.effects.traits import Traits, differences, is_secret_name, traits_of, unchanged
+from onceward.effects.traits import Traits, differences, traits_of, unchanged
 from onceward.effects.tries import under_way
 from onceward.errors import Unstorable
 from onceward.state.codec import decode, encode, fingerprint
+from onceward.util.redaction.names import is_secret_name
 
 _NAME = "the model's reply"
 # These say how a reply is delivered or traced, or may be reworded by a deploy.

@@ -16,9 +16,22 @@ from functools import lru_cache
 from types import FrameType
 from typing import Any, NamedTuple
 
+from onceward.errors import OncewardError
+
 # The retries of these are replays already.
 _FRAMEWORKS = {"onceward", "langchain", "langchain_core", "langgraph", "asyncio", "concurrent", "threading"}
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
+
+
+class Repeated(OncewardError):
+    """It is not final: the next attempt replays the first call, and may not come to the second."""
+
+    def __init__(self, label: str) -> None:
+        super().__init__(
+            f"{label} had happened, and what looks like a retry loop called it again with the same "
+            "arguments. Nothing new was sent. Move it out of the loop, or if two calls are meant, give them "
+            "different arguments"
+        )
 
 
 class CallSite(NamedTuple):
@@ -29,7 +42,9 @@ class CallSite(NamedTuple):
     def repeats(self, earlier: "CallSite") -> bool:
         if self.handling is not None and self.handling is not earlier.handling:
             return True  # it is made by the handler of an error that came after the first
-        return self.lines == earlier.lines and any(line in _retried_lines(file) for file, line, _ in self.lines)
+        return self.lines == earlier.lines and any(
+            line in _retried_lines(file) for file, line, _ in self.lines
+        )
 
 
 def runner() -> "asyncio.Task[Any] | int":
@@ -45,7 +60,9 @@ def call_site(owner: "asyncio.Task[Any] | int | None") -> CallSite:
     if owner != runner():
         frames += _callers(sys._current_frames().get(owner)) if isinstance(owner, int) else _awaiting(owner)
     own = [each for each in frames if _module(each).partition(".")[0] not in _FRAMEWORKS]
-    return CallSite(tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each in own), sys.exception())
+    return CallSite(
+        tuple((each.f_code.co_filename, each.f_lineno, each.f_lasti) for each in own), sys.exception()
+    )
 
 
 def _module(frame: FrameType) -> str:
@@ -53,8 +70,8 @@ def _module(frame: FrameType) -> str:
 
 
 def _callers(frame: FrameType | None) -> Iterator[FrameType]:
-    """As far up as the task, or the tool call, that they run in."""
-    while frame and not _module(frame).startswith(("onceward.stepping.", "asyncio.events")):
+    """As far up as the task that they run in."""
+    while frame and not _module(frame).startswith(("onceward.stepping.tracked_task", "asyncio.events")):
         yield frame
         frame = frame.f_back
 

@@ -1,20 +1,24 @@
-"""Where in a run the code now running is. A position is the same on every replay, so keys derive from it."""
+"""Where in a run the code now running is. A position is the same on every replay, so keys derive from it.
+
+A replay starts with its task's recorded calls *ahead* of it. It *meets* one when it makes that call again.
+While one that was sent is still *unmet*, nothing new may be sent, since the replay may have gone astray.
+"""
 
 import threading
-from collections.abc import AsyncIterator, Callable, Collection, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from importlib.metadata import version
-from itertools import count
 from typing import Any, NoReturn
 
 from msgspec.structs import replace
 
 from onceward.effects.journal import Journal, under
 from onceward.effects.model import EffectRecord, Path, digest
+from onceward.effects.numbering import Numbering
 from onceward.effects.own_loops import CallSite, runner
-from onceward.effects.tries import Try, under_way
+from onceward.effects.tries import Try
 from onceward.errors import Fatal, Halt, Postponed, causes, make_final, why_final
 from onceward.state.codec import decode, encode, fingerprint
 from onceward.storage.ports import Backend
@@ -171,35 +175,13 @@ class Position:
         self.runner: Any = None
         self.tool_key: Any = None
         """The `ToolKey`, if this is where a healing tool calls one of its sources."""
-        self._taken: dict[object, set[int]] = {}
-        self._lowest: dict[object, int] = {}
-        """No number below this is free."""
+        self.requests = 0
+        """How many HTTP requests made here may have changed something."""
+        self.numbering = Numbering(task.journal.lock)
 
     def nth(self, *what: object) -> int:
         """How many times this attempt has asked before, leaving out the tries that are being replayed."""
-        with self.task.journal.lock:
-            return self.take(what, next(self.free(what)))
-
-    def free(self, what: tuple[object, ...]) -> Iterator[int]:
-        taken = self._taken.setdefault(what, set())
-        while self._lowest.setdefault(what, 0) in taken:
-            self._lowest[what] += 1
-        return (number for number in count(self._lowest[what]) if number not in taken)
-
-    def taken(self, what: tuple[object, ...]) -> Collection[int]:
-        return self._taken.get(what, ())
-
-    def take(self, what: tuple[object, ...], number: int) -> int:
-        with self.task.journal.lock:
-            self._taken.setdefault(what, set()).add(number)
-            for attempt in under_way.get():
-                attempt.numbers.append((self, what, number))
-        return number
-
-    def give_back(self, what: tuple[object, ...], number: int) -> None:
-        with self.task.journal.lock:
-            self._taken[what].discard(number)
-            self._lowest[what] = min(self._lowest.get(what, 0), number)
+        return self.numbering.take(what)
 
     def id_of(self, what: tuple[object, ...], number: int) -> str:
         return digest(*self.task.journal.origin, self.path, what, number)

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any, NoReturn
 
 from onceward.effects.position import here
-from onceward.effects.traits import is_secret_name
 from onceward.errors import Unstorable
 from onceward.state.codec import encode
+from onceward.util.redaction.names import is_secret_name
 
 _COPY = "__onceward_copy__"
 _DEEPEST, _MOST_PARTS = 8, 5000
@@ -40,6 +40,15 @@ def restore_copy(data: Any) -> Any:
     if _COPY not in data:
         return {key: restore_copy(member) for key, member in data.items()}
     return restore_copy(data["value"]) if data[_COPY] is None else ResultCopy(data)
+
+
+def as_stored(value: Any) -> Any:
+    """The value with each copy in it as plain data, since an undo is given one as an argument."""
+    if type(value) in (list, tuple):
+        return type(value)(map(as_stored, value))
+    if type(value) is dict:
+        return {key: as_stored(member) for key, member in value.items()}
+    return vars(value)["_ResultCopy__data"] if type(value) is ResultCopy else value
 
 
 def _copy(value: Any, depth: int, left: list[int]) -> Any:

@@ -121,6 +121,8 @@ class ToolEffect(EffectCall):
             ordinary = isinstance(error, Exception if self.spec.inferred else ToolException)
             ordinary = ordinary and not (self.position.halt or isinstance(error, GraphBubbleUp))
             refused = retryable or sent is SendStatus.REFUSED or (ordinary and sent is SendStatus.OTHER)
+            if self._acted_first and sent in (SendStatus.NOT_SENT, SendStatus.REFUSED):
+                refused = False
         if not refused or (again and (retryable or not isinstance(error, NotApplied))):
             self._doubt(record, error)
         if isinstance(error, NotApplied) and not self.spec.inferred:
@@ -130,7 +132,7 @@ class ToolEffect(EffectCall):
         await self._land(replace(record, state="not_applied", reason=storable(reason), retryable=retryable))
         # A further try is the same call, so that a replay meets only how the last one ended.
         self.task.failed_tools.add(record.id)
-        self.position.give_back(self.what, self.number)
+        self.identity.give_back()
         if not retryable:
             make_final(error, not_run_again(self.label))
         raise self._tagged(error, record)

@@ -26,18 +26,14 @@ from langchain_core.tools import BaseTool
 from pydantic import BaseModel
 
 from onceward.effects.model import digest
+from onceward.util.redaction.names import holds_secret
 
 Traits = dict[str, str]
 
 _DEEPEST, _WIDEST = 4, 200
 _TEXT = (str, bytes, UUID, PurePath, Enum)
 _NUMBERS = (Number, date, time, timedelta, type(None))
-# A secret may be rotated between two attempts. A bare `key` is compared, as it often names an object.
-_SECRET_NAME = re.compile(
-    r"secret|passw|passphrase|credential|(?<![a-z])(token|auth|authorization|bearer|jwt|pwd|dsn|cookie)$"
-    r"|(api|access|private|signing|licen[cs]e|subscription)_?key",
-    re.IGNORECASE,
-)
+# A secret may be rotated between two attempts.
 _SECRET_VALUE = re.compile(r"(sk|rk|whsec|xox[a-z]|gh[pos])[-_]|Bearer |SG\.|-----BEGIN")
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s@]*@|[?&][\w-]*(key|token|secret|sig)[\w-]*=[^&]*", re.IGNORECASE)
 _CLIENT = re.compile(r"(Client|Session|Connection|Pool|Engine|Transport|Mock)$")
@@ -47,10 +43,6 @@ _IDENTIFIER = re.compile(r"(^|_)(id|pk|no|number)$")
 def traits_of(receiver: Any) -> Traits:
     """`receiver` is a function, a bound method, a partial, a tool or a model."""
     return {name: digest(text)[:12] for name, text in _walk(receiver, "", 0, ())}
-
-
-def is_secret_name(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
 
 
 def unchanged(before: Traits, after: Traits) -> Traits:
@@ -77,7 +69,7 @@ def _walk(value: Any, name: str, depth: int, above: tuple[int, ...]) -> Iterator
     # A wrapper is no step further from the receiver.
     depth += not (inspect.isroutine(value) or isinstance(value, partial))
     for key, member in islice(members.items(), _WIDEST):
-        if not is_secret_name(key):
+        if not holds_secret(key, member):
             yield from _walk(member, f"{name}.{key}".strip("."), depth, (*above, id(value)))
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from onceward.effects.numbering import Numbering
     from onceward.effects.position import Position
 
 
@@ -19,7 +20,7 @@ class Try:
     """What one try took from the positions that it ran at."""
 
     position: "Position"
-    numbers: list[tuple["Position", tuple[object, ...], int]] = field(default_factory=list)
+    numbers: list[tuple["Numbering", tuple[object, ...], int]] = field(default_factory=list)
     effects: set[str] = field(default_factory=set)
     give_back: list[Callable[[], object]] = field(default_factory=list)
     """Each puts back something else, such as a model's reply. It may be called more than once."""
@@ -49,8 +50,8 @@ class Try:
                 if not (finished and must_replay):
                     task.ahead -= replayed
                 if after and replayed:  # what it did not meet stays taken, and binds the try after it too
-                    for position, what, number in after.numbers:
-                        position.take(what, number)
+                    for numbering, what, number in after.numbers:
+                        numbering.take(what, number)
                     self.numbers += after.numbers
                     self.effects |= after.effects
                     self.give_back += after.give_back
@@ -73,10 +74,10 @@ class Try:
         task = self.position.task
         with task.journal.lock:
             applied = set(self.applied())
-            for position, what, number in self.numbers:
+            for numbering, what, number in self.numbers:
                 # An answer belongs to one question. And if nothing has happened, all else starts afresh.
                 if what[0] == "effect" or (applied and what != ("interrupt",)):
-                    position.give_back(what, number)
+                    numbering.give_back(what, number)
             for give_back in self.give_back if applied else ():
                 give_back()
             task.ahead |= applied

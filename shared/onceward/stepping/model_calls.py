@@ -8,6 +8,7 @@ from langchain_core.outputs import ChatResult
 
 from onceward.effects.model_replay import ModelCall
 from onceward.effects.position import here
+from onceward.stepping.http_requests import asking_model
 
 if TYPE_CHECKING:
     from onceward.stepping.patches import PatchedCall
@@ -19,7 +20,8 @@ def whole_reply(call: "PatchedCall") -> Iterator[None]:
     reply = ModelCall(position, "whole", call.args[0], call.args[1], call.kwargs) if position else None
     if reply and reply.recorded:
         call.result = ChatResult(generations=reply.recorded[0], llm_output=reply.recorded[1])
-    yield
+    with asking_model():
+        yield
     if reply and not reply.recorded:
         reply.keep((call.result.generations, call.result.llm_output))
 

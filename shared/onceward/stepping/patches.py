@@ -1,7 +1,8 @@
-"""Wraps the few LangGraph and LangChain functions that have no public hook. Outside a run they are inert.
+"""Wraps the few functions of LangGraph, LangChain and two HTTP clients that have no public hook.
 
-A later version might keep one of these names and stop calling it, which would let an effect be sent
-twice in silence. So before its first effect, a process runs a small graph and sees that each is called.
+Outside a run they are inert. A later version might keep one of these names and stop calling it, which would
+let an effect be sent twice in silence. So before its first effect, a process runs a small graph and sees
+that each is called.
 """
 
 import inspect
@@ -21,7 +22,7 @@ from langchain_core.tools import BaseTool
 from langgraph.prebuilt import ToolNode, tool_node
 
 from onceward.effects.position import HookBypassed, hook_checks
-from onceward.stepping import model_calls, probe, retries, subgraphs, tool_calls
+from onceward.stepping import http_requests, model_calls, probe, retries, subgraphs, tool_calls
 from onceward.stepping.task_tracking import OURS, whereabouts
 from onceward.stepping.tracked_task import TrackedTask
 from onceward.upstream import CONF, runner_module
@@ -85,7 +86,10 @@ PATCHES = (
     ),
 )
 
-_probing: ContextVar[list[str] | None] = ContextVar("onceward_probing", default=None)
+# A user's tests may put mocks in the place of these, so the probe sees only that each client leads there.
+HTTP_PATCHES = tuple(Patch(client, ("send",), http_requests.sent) for client in probe.HTTP_CLIENTS)
+
+_probing: ContextVar[list[tuple[Any, str]] | None] = ContextVar("onceward_probing", default=None)
 _installing = threading.Lock()
 _verifying = threading.Lock()
 
@@ -97,13 +101,13 @@ def install() -> None:
 
 @cache
 def _install() -> None:
-    for patch in PATCHES:
+    for patch in PATCHES + HTTP_PATCHES:
         for name in patch.names:
             if not hasattr(patch.owner, name):
                 raise HookBypassed(f"{name} is gone")
-    for patch in PATCHES:
+    for patch in PATCHES + HTTP_PATCHES:
         for name in patch.names:
-            setattr(patch.owner, name, _wrapped(name, getattr(patch.owner, name), patch.hook))
+            setattr(patch.owner, name, _wrapped(patch, name))
     subgraphs.install()
     hook_checks.append(verify)
 
@@ -118,21 +122,28 @@ def verify() -> None:
 
 @lru_cache(maxsize=1)
 def _probe(functions: tuple[Any, ...]) -> str | None:
-    called: list[str] = []
+    called: list[tuple[Any, str]] = []
     try:
-        probe.run(lambda: _probing.set(called))
+        probe.run(lambda: _probing.set(called), lambda client: called.append((client, "send")))
     except Exception as error:
         raise HookBypassed(f"a trial graph failed with {describe(error)}") from error
     counts = Counter(called)
-    missed = [name for patch in PATCHES for name in patch.names if counts[name] < patch.probed]
+    missed = [
+        f"{patch.owner.__name__}.{name}"
+        for patch in PATCHES + HTTP_PATCHES
+        for name in patch.names
+        if counts[patch.owner, name] < patch.probed
+    ]
     return f"{', '.join(missed)} is no longer called" if missed else None
 
 
-def _wrapped(name: str, function: Any, hook: _Hook) -> Any:
+def _wrapped(patch: Patch, name: str) -> Any:
+    function = getattr(patch.owner, name)
+
     def around(call: PatchedCall) -> AbstractContextManager[None]:
         if (called := _probing.get()) is None:
-            return hook(call)
-        called.append(name)
+            return patch.hook(call)
+        called.append((patch.owner, name))
         return nullcontext()
 
     def plain(*args: Any, **kwargs: Any) -> Any:

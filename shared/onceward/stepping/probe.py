@@ -6,6 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from typing import Any
 
+import httpx
+import requests
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableLambda, RunnablePassthrough
@@ -14,17 +16,37 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langsmith import tracing_context
 
+HTTP_CLIENTS = (httpx.Client, httpx.AsyncClient, requests.Session)
 TASKS = 3
 """One that runs alone, then two side by side: LangGraph starts those in different ways."""
 
 
-def run(prepare: Callable[[], object]) -> None:
+def run(prepare: Callable[[], object], reached_send: Callable[[type], object]) -> None:
     """Run it sync and async, after `prepare`, in a context of its own.
 
     It has its own thread too, because the caller may be on an event loop.
     """
     with ThreadPoolExecutor(1, "onceward-probe") as executor:
         executor.submit(Context().run, _run, prepare).result()
+        executor.submit(Context().run, _post, reached_send).result()
+
+
+def _post(reached_send: Callable[[type], object]) -> None:
+    """See that each client's requests go through its `send`. None leaves the process."""
+
+    def stub(client: type) -> Any:
+        def send(*args: Any, **kwargs: Any) -> Any:
+            reached_send(client)
+            return asyncio.sleep(0) if client is httpx.AsyncClient else None
+
+        return type(client.__name__, (client,), {"send": send})
+
+    url, transport = "probe://probe.invalid", httpx.MockTransport(lambda request: httpx.Response(204))
+    stub(httpx.Client)(transport=transport, trust_env=False).post(url)
+    asyncio.run(stub(httpx.AsyncClient)(transport=transport, trust_env=False).post(url))
+    session = stub(requests.Session)()
+    session.trust_env = False
+    session.post(url)
 
 
 def _run(prepare: Callable[[], object]) -> None:

@@ -193,12 +193,12 @@ def tool_run(call: "PatchedCall") -> Iterator[None]:
         return
     # A node that runs a model's calls by itself stands where a ToolNode would.
     by_hand, attempt = call.kwargs.get("tool_call_id") and not position.tool_call, Try(position)
-    path = (*position.path, f"tool {tool.name}")
+    path, requests = (*position.path, f"tool {tool.name}"), position.requests
     try:
         with attempt.running():
             yield
     except Exception as error:
-        if kind is ToolKind.UNMARKED and not _may_run_again(tool, error, position):
+        if kind is ToolKind.UNMARKED and not _may_run_again(tool, error, position, requests):
             make_final(error, not_run_again(tool.name))
         position.tool_error = error
         if by_hand and not isinstance(error, GraphBubbleUp):
@@ -227,13 +227,17 @@ def _spec_for(tool: Any, kind: ToolKind) -> EffectSpec | None:
     return EffectSpec(tools.effect_name(tool), tool._run, tool=True, inferred=kind is ToolKind.CONSEQUENTIAL)
 
 
-def _may_run_again(tool: Any, error: Exception, position: Position) -> bool:
-    """Whether the runtime's own retries may repeat an unmarked tool that raised this."""
+def _may_run_again(tool: Any, error: Exception, position: Position, requests: int) -> bool:
+    """Whether the runtime's own retries may repeat an unmarked tool that raised this.
+
+    `requests` is how many its position had made when it began.
+    """
     if isinstance(error, GraphBubbleUp | NotApplied | OncewardError) or refused_as_sync(error, "_run"):
         return True  # each of these says for itself what should follow
     if _came_from(error, position.failures_inside):
         return True  # its sub-agent failed, and goes on from where it was
-    return send_status(error) is SendStatus.NOT_SENT or only_delegates(tool)
+    sent_nothing = send_status(error) is SendStatus.NOT_SENT and position.requests == requests
+    return sent_nothing or only_delegates(tool)
 
 
 def _came_from(error: BaseException, failures: list[Exception]) -> bool:
