@@ -130,14 +130,18 @@ class KeyClaim:
 
     def _refuse_if_renamed(self, known: Mapping[str, _Looks], looks: _Looks) -> None:
         """An effect that this process does not have may be another service's, unless it looks like this."""
-        for name, other in known.items():
-            alike = (
-                name.rpartition(".")[2] == self._label or other.code == looks.code or other.use == looks.use
-            )
-            if alike and name not in declared and self._taken(key_part(name, self._mark)):
+        gone = {
+            key_part(name, self._mark): name
+            for name, other in known.items()
+            if name not in declared
+            and (name.rpartition(".")[2] == self._label or other.code == looks.code or other.use == looks.use)
+        }
+        for row in self._store.read([KeyRange(part, KEY) for part in gone]) if gone else ():
+            if unpack(row.value, KeyRecord).state != "free":
+                name = gone[row.part]
                 error = KeyMismatch(
                     f"this business key was used by {name}, which {self._spec.name} seems to replace. "
-                    f"Nothing was sent. Give it formerly=[{name!r}] if so, or formerly=[], then retry",
+                    f"Nothing was sent. Give it formerly=[{name!r}] if so, or else formerly=[], then retry",
                     cause=f"{self._label}: moved or renamed",
                 )
                 self._position.block(error)
