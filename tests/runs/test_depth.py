@@ -2,18 +2,24 @@
 
 import asyncio
 import threading
+import time
+import uuid
+from datetime import datetime
 from typing import Annotated, Any
 
 import pytest
+from langchain_core.runnables.config import ContextThreadPoolExecutor
 from langgraph.channels import UntrackedValue
 from langgraph.func import entrypoint, task
 from langgraph.graph import START, StateGraph
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import main
-from langgraph.types import RetryPolicy, Send, interrupt
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 import onceward
 from onceward import upstream
 from onceward.runs import history
+from onceward.state.codec import decode, encode
 from onceward.state.progress import SubgraphRecord, records, under, values_of
 from onceward.state.snapshot import UNFINISHED, header_of
 from tests.support.graphs import State, Tally, count_up, repeat
@@ -211,6 +217,143 @@ def test_calls_that_start_in_another_order_keep_their_own_results(store, t, shap
     run = ended(started(store, t.line(("node", node)).compile()))
     assert run.values["log"] == [{1: [2], 2: [4], 3: [6]}]
     assert (t[1], t[2], t[3]) == (1, 1, 1)
+
+
+def callee(t, shape, body):
+    """Sync and async ways to have `body` run, as a subgraph or as a task."""
+    inner = t.line(("body", body)).compile()
+    if shape == "subgraph":
+        return inner.invoke, inner.ainvoke
+    return lambda state: task(body)(state).result(), lambda state: task(body)(state)
+
+
+@pytest.mark.parametrize("shape", ["subgraph", "task"])
+@pytest.mark.parametrize("by", ["asyncio", "threads"])
+def test_a_new_call_that_overtakes_a_stored_one_does_not_take_its_result(store, t, shape, by):
+    def double(state):
+        t[state["n"]] += 1
+        if state["n"] == 1 and t[1] == 1:
+            raise ConnectionError
+        return {"log": [state["n"] * 2]}
+
+    call, acall = callee(t, shape, double)
+    # In the first attempt 0 finishes, 1 fails and 2 never calls. In the second, 2 comes first.
+    delays = [{0: 0.2, 1: 0.2, 2: 0}, {0: 0, 1: 0.1}]
+
+    async def gathered(state):
+        async def one(n, delay):
+            await asyncio.sleep(delay)
+            return (await acall({"n": n}))["log"][0]
+
+        return {"log": await asyncio.gather(*(one(*each) for each in delays.pop().items()))}
+
+    def pooled(state):
+        def one(each):
+            threading.Event().wait(each[1])
+            return call({"n": each[0]})["log"][0]
+
+        with ContextThreadPoolExecutor(3) as pool:
+            return {"log": list(pool.map(one, delays.pop().items()))}
+
+    run = ended(started(store, t.line(("node", gathered if by == "asyncio" else pooled)).compile()))
+    assert (run.values["log"], t[0], t[2]) == ([0, 2, 4], 1, 1)
+
+
+@pytest.mark.parametrize("shape", ["subgraph", "task"])
+def test_a_list_that_has_shrunk_does_not_shift_the_results(store, t, shape):
+    call, _ = callee(t, shape, lambda state: done.append(state["n"]) or {"log": [state["n"]]})
+    done = []
+
+    def node(state):
+        for n in (n for n in range(4) if n not in done):
+            assert call({"n": n})["log"] == [n]
+            if n == 1:
+                raise ConnectionError
+
+    assert (ended(started(store, t.line(("node", node)).compile())).status, done) == ("done", [0, 1, 2, 3])
+
+
+@pytest.mark.parametrize("shape", ["subgraph", "task"])
+@pytest.mark.parametrize("now", [time.time, datetime.now, lambda: f"It is {datetime.now()}."])
+def test_a_call_whose_input_holds_the_time_is_still_the_same_call(store, t, shape, now):
+    sent = []
+    call, _ = callee(t, shape, lambda state: sent.append(1))
+
+    def node(state):
+        call({"log": [now()]})
+        t["node"] += 1
+        if t["node"] == 1:
+            raise ConnectionError
+
+    assert (ended(started(store, t.line(("node", node)).compile())).status, sent) == ("done", [1])
+
+
+def test_a_time_that_was_the_present_once_still_matches_exactly_later(store, t, monkeypatch):
+    sent, given = [], {"log": [time.time()]}
+    call, _ = callee(t, "task", lambda state: sent.append(1))
+
+    def node(state):
+        call(given)
+        if not t["failed"]:
+            t["failed"] += 1
+            monkeypatch.setattr("onceward.stepping.call_numbers._is_now", lambda seconds: False)
+            raise ConnectionError
+
+    assert (ended(started(store, t.line(("node", node)).compile())).status, sent) == ("done", [1])
+
+
+@pytest.mark.parametrize("together", [1, 3])
+def test_paused_subgraphs_take_their_answers_though_their_input_is_new_each_time(store, t, together):
+    inner = t.line("before", ("ask", lambda state: {"n": interrupt(state["n"])})).compile()
+
+    async def one(n):
+        return (await inner.ainvoke({"n": n, "log": [uuid.uuid4() if together == 1 else datetime.now()]}))[
+            "n"
+        ]
+
+    async def node(state):
+        return {"log": await asyncio.gather(*map(one, range(together)))}
+
+    world = started(store, t.line(("node", node)).compile())
+    asked = []
+    while (run := ended(world)).status == "waiting" and len(asked) < 10:
+        asked += [each.value for each in run.interrupts]
+        world.app().resume("t", {each.id: each.value * 10 for each in run.interrupts})
+    assert (sorted(asked), run.values["log"]) == (list(range(together)), [0, 10, 20][:together])
+
+
+def test_tool_nodes_that_a_node_calls_in_another_order_keep_their_results(store, t):
+    def mail(to: str) -> str:
+        """Send a mail."""
+        t[to] += 1
+        return to
+
+    tools, orders = ToolNode([mail]), ["cba", "ab"]
+
+    def node(state):
+        calls = [{"name": "mail", "args": {"to": to}, "id": to, "type": "tool_call"} for to in orders.pop()]
+        said = [tools.invoke([call])["messages"][0].content for call in calls]
+        if orders:
+            raise ConnectionError
+        return {"log": said}
+
+    run = ended(started(store, t.line(("node", node)).compile()))
+    assert (run.values["log"], t["a"], t["b"], t["c"]) == (["c", "b", "a"], 1, 1, 1)
+
+
+def test_a_stored_hand_off_still_goes_to_the_parent():
+    assert decode(encode(Command(graph=Command.PARENT), name="it"), name="it").graph is Command.PARENT
+
+
+def test_a_caller_that_gathers_a_subgraphs_stream_gets_all_of_it_after_a_failure(store, t):
+    def flaky(state):
+        t["flaky"] += 1
+        if t["flaky"] == 1:
+            raise ConnectionError
+
+    inner = t.line("a", "b", ("c", flaky)).compile()
+    node = lambda state: {"log": [name for each in inner.stream({}, stream_mode="updates") for name in each]}
+    assert ended(started(store, t.line(("node", node)).compile())).values["log"] == ["a", "b", "c"]
 
 
 def test_a_replay_that_calls_another_graph_does_not_get_the_first_ones_result(store, t):

@@ -2,9 +2,10 @@
 
 import asyncio
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import Context, copy_context
 from typing import Any, TypeVar
 
 from onceward.errors import Refused
@@ -12,7 +13,11 @@ from onceward.util.per_process import PerProcess
 
 T = TypeVar("T")
 
-_THREAD = "onceward-async"
+_THREAD, _POOL = "onceward-async", "onceward-blocking"
+
+_Task = asyncio.Task[Any]
+_tasks: dict[_Task, tuple[Context, _Task | None]] = {}
+"""The tasks that are running, each with its context and the task that made it."""
 
 
 def start(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
@@ -27,10 +32,46 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
     return start(coroutine).result()
 
 
+def owns(thread: threading.Thread) -> bool:
+    return thread.name.startswith((_THREAD, _POOL))
+
+
+def current_task() -> _Task | None:
+    return asyncio.current_task() if threading.current_thread().name == _THREAD else None
+
+
+def side_by_side(wanted: Callable[[Context], bool], busy: Iterable[_Task | None]) -> int:
+    """How many tasks with such a context run the user's code, and wait neither for another nor for `busy`."""
+    tasks = dict(_tasks)
+    running = {task for task, (context, _) in tasks.items() if wanted(context) and not _is_langgraphs(task)}
+    waiting: set[_Task] = set()
+    for parent in (*busy, *(tasks[task][1] for task in running)):
+        while parent in tasks and parent not in waiting:
+            waiting.add(parent)
+            parent = tasks[parent][1]
+    return len(running - waiting)
+
+
+def _is_langgraphs(task: _Task) -> bool:
+    frame = getattr(task.get_coro(), "cr_frame", None)
+    return frame is None or frame.f_globals.get("__name__", "").startswith("langgraph.")
+
+
+def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> _Task:
+    """Python 3.11 cannot tell a task's context, and no version can tell its parent."""
+    context = options.pop("context", None)
+    context = copy_context() if context is None else context
+    task = asyncio.Task(coroutine, loop=loop, context=context, **options)
+    _tasks[task] = context, asyncio.current_task(loop)
+    task.add_done_callback(_tasks.pop)
+    return task
+
+
 def _start_loop() -> asyncio.AbstractEventLoop:
     """One per process, because a graph's async clients belong to the loop that first used them."""
     loop = asyncio.new_event_loop()
-    loop.set_default_executor(ThreadPoolExecutor(256, "onceward-blocking"))
+    loop.set_default_executor(ThreadPoolExecutor(256, _POOL))
+    loop.set_task_factory(_make_task)
 
     def serve() -> None:
         while True:

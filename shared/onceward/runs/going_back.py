@@ -15,7 +15,7 @@ from onceward.runs.views import EffectView
 from onceward.state.codec import decode
 from onceward.state.frames import Snapshot
 from onceward.state.snapshot import VALUE, header_of
-from onceward.stepping.running_graph import call_fingerprint
+from onceward.stepping.call_numbers import call_fingerprint
 from onceward.upstream import TASKS
 
 

@@ -26,6 +26,9 @@ class Record(msgspec.Struct, omit_defaults=True, tag_field="kind"):
     """A digest of the answers that its callers had read. It does not stand for a call after other ones."""
     corrections: int = 0
     """How many of the step's corrections it has taken in."""
+    timeless: bytes = b""
+    """As `call`, with the present time left out."""
+    finished: bool = False
 
 
 class TaskRecord(Record, tag="task"):
@@ -53,7 +56,11 @@ class SubgraphRecord(Record, tag="subgraph"):
     """By key, the fingerprints of its input. None if that is the root graph's own state."""
 
 
-_decoder = msgspec.msgpack.Decoder(TaskRecord | SubgraphRecord)
+class ToolRecord(Record, tag="tool"):
+    """Only keeps the call's number. Its result is a memo in the journal."""
+
+
+_decoder = msgspec.msgpack.Decoder(TaskRecord | SubgraphRecord | ToolRecord)
 
 
 def _key(*names: str) -> str:
@@ -109,7 +116,7 @@ def is_before(segment: str, ordinal: int, step: int) -> bool:
     return rest != segment and int(rest.partition(" ")[0]) < step
 
 
-def records(snapshot: Snapshot) -> Iterator[TaskRecord | SubgraphRecord]:
+def records(snapshot: Snapshot) -> Iterator[Record]:
     return (_decoder.decode(data) for name, data in snapshot.items() if name.startswith(PROGRESS))
 
 

@@ -9,9 +9,9 @@ from langgraph.types import Overwrite
 from onceward.errors import Refused
 from onceward.state.corrections import Correction
 from onceward.stepping import corrections
+from onceward.stepping.call_numbers import call_fingerprint
 from onceward.stepping.corrections import WHOLE_STATE, by_key, has_reducer, mark_of
 from onceward.stepping.routing import Edges, PendingSends, Writes
-from onceward.stepping.running_graph import call_fingerprint
 from onceward.upstream import PregelLoop, map_output_values
 
 

@@ -17,9 +17,9 @@ from langgraph.types import Overwrite
 from pydantic import BaseModel
 
 from onceward.errors import Refused
+from onceward.stepping.call_numbers import call_fingerprint
 from onceward.stepping.capture import Channels
 from onceward.stepping.routing import Writes
-from onceward.stepping.running_graph import call_fingerprint
 from onceward.upstream import INTERRUPT, ensure_message_ids
 
 WHOLE_STATE = "__root__"  # LangGraph's one channel for a state that has no keys

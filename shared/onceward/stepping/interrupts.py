@@ -48,6 +48,10 @@ class StepInterrupts:
         """The answers that each position has read, each with the effects that it had come by until then."""
         self._raised: dict[Position, BaseException] = {}
 
+    @property
+    def any_answered(self) -> bool:
+        return bool(self._answers)
+
     def has_answer(self, pause: str) -> bool:
         return pause in self._answers
 

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -12,7 +12,7 @@ from onceward.errors import Unstorable
 from onceward.state import progress
 from onceward.state.codec import decode
 from onceward.state.frames import MAX_STATE_BYTES, Changes, Snapshot, size
-from onceward.state.progress import Path, SubgraphRecord, TaskRecord, record_name, values_of
+from onceward.state.progress import Path, Record, TaskRecord, record_name, values_of
 from onceward.state.snapshot import INNER
 from onceward.stepping.contract import ProgressWriter
 
@@ -25,7 +25,7 @@ class StepProgress:
     def __init__(self, snapshot: Snapshot, writer: ProgressWriter | None = None) -> None:
         self.snapshot = dict(snapshot)
         """With all that was handed over, whether or not it is stored yet."""
-        self.records: dict[Path, TaskRecord | SubgraphRecord] = {}
+        self.records: dict[Path, Record] = {}
         self.changed = False
         self.lock = threading.RLock()
         self._writer = writer
@@ -33,12 +33,15 @@ class StepProgress:
         self._below: defaultdict[Path, set[Path]] = defaultdict(set)
         self._values: defaultdict[str, set[str]] = defaultdict(set)
         self._ordinals: defaultdict[tuple[Path, bytes], list[int]] = defaultdict(list)
+        self._calls: defaultdict[tuple[Path, type[Record]], dict[int, Record]] = defaultdict(dict)
         for name in snapshot:
             self._index_value(name)
         for record in sorted(progress.records(snapshot), key=lambda record: record.ordinal):
             self._index(record)
             if record.call:
                 self._ordinals[record.path[:-1], record.call].append(record.ordinal)
+                self._ordinals[record.path[:-1], record.timeless].append(record.ordinal)
+                self._calls[record.path[:-1], type(record)][record.ordinal] = record
 
     @property
     def closed(self) -> bool:
@@ -49,8 +52,12 @@ class StepProgress:
         with self.lock:
             self._writer = None
 
-    def earlier_ordinals(self, caller: Path, call: bytes) -> Sequence[int]:
-        return self._ordinals.get((caller, call), ())
+    def earlier_numbers(self, caller: Path, mark: bytes) -> Sequence[int]:
+        return self._ordinals.get((caller, mark), ())
+
+    def earlier_calls(self, caller: Path, kind: type[Record]) -> Mapping[int, Record]:
+        """By number, the calls that earlier attempts stored."""
+        return self._calls.get((caller, kind), {})
 
     def values(self, path: Path) -> dict[str, bytes]:
         prefix = values_of(path)
@@ -66,13 +73,14 @@ class StepProgress:
 
     def put_task(self, record: TaskRecord, writes: Sequence[tuple[str, bytes]]) -> int:
         """Its writes stand for all that ran inside it, so they take the place of that."""
+        record.finished = True
         record.writes = [(channel, data if len(data) < _LARGE else None) for channel, data in writes]
         large = {str(index): data for index, (_, data) in enumerate(writes) if len(data) >= _LARGE}
         return self.put(record, large, replaces=[record.path])
 
     def put(
         self,
-        record: TaskRecord | SubgraphRecord,
+        record: Record,
         values: Changes | None = None,
         *,
         replaces: Sequence[Path] = (),
@@ -129,7 +137,7 @@ class StepProgress:
         if name.startswith(INNER):
             self._values[_prefix(name)].add(name)
 
-    def _index(self, record: TaskRecord | SubgraphRecord) -> None:
+    def _index(self, record: Record) -> None:
         self.records[record.path] = record
         for depth in range(len(record.path)):
             self._below[record.path[: depth + 1]].add(record.path)

@@ -11,9 +11,9 @@ from langgraph.types import Send
 
 from onceward.effects.position import here
 from onceward.errors import Refused
+from onceward.stepping.call_numbers import call_fingerprint
 from onceward.stepping.capture import Channels
 from onceward.stepping.loops import ASYNC
-from onceward.stepping.running_graph import call_fingerprint
 from onceward.upstream import CONFIG_KEY_READ, CONFIG_KEY_SEND, TASKS, patch_configurable
 
 Writes = list[tuple[str, Any]]

@@ -8,12 +8,11 @@ from typing import Any, NoReturn
 from langgraph.checkpoint.base import PendingWrite
 from langgraph.types import PregelExecutableTask
 
-from onceward.effects.arguments import steady
 from onceward.effects.model import EffectRecord
 from onceward.effects.position import Position, here
 from onceward.errors import Fatal, Unstorable
-from onceward.state.codec import fingerprint
 from onceward.state.progress import Path, TaskRecord
+from onceward.stepping.call_numbers import CallMarks, marks_of, take_number
 from onceward.stepping.capture import encode_writes
 from onceward.stepping.task_tracking import StepTasks, is_call, is_handler, nearest, task_name
 from onceward.upstream import (
@@ -82,17 +81,17 @@ class RunningGraph:
     def accept_call(self, caller: PregelExecutableTask, task: PregelExecutableTask) -> None:
         """Number a `@task` call, and give it its result if it has finished before."""
         position = here.get() or self.step.positions[caller.id]
-        call = call_fingerprint(task.name, task.input) if self.durable else b""
-        ordinal = claim_ordinal(self.step, position, "call", call)
+        marks = marks_of(task.name, task.input) if self.durable else CallMarks(b"", b"")
+        ordinal = take_number(self.step, position, TaskRecord, marks)
         path = (*position.path, f"call {ordinal} {task.name}")
         answers = self.step.questions.read_so_far(position)
         corrections = len(self.step.questions.corrections)
         record = self._calls[task.id] = TaskRecord(
-            path, ordinal, call, answers, corrections, task.name, task.id
+            path, ordinal, marks.exact, answers, corrections, marks.timeless, node=task.name, id=task.id
         )
         if (old := self.step.progress.records.get(path)) and old.answers != answers:
             self.step.progress.forget(path)
-        elif old and old.corrections < corrections and old.call != call:
+        elif old and old.corrections < corrections and old.call != marks.exact:
             require_no_effect(position, task.name, self.step.journal.within(path))
             self.step.progress.forget(path)
         task.writes.extend((channel, value) for _, channel, value in self._recorded(task))
@@ -170,21 +169,3 @@ def require_no_effect(position: Position, what: str, effects: Iterable[EffectRec
     for effect in effects:
         if effect.state != "not_applied":
             not_reached(position, what, f"it has already made effect {effect.id} from the old input")
-
-
-def call_fingerprint(*call: Any) -> bytes:
-    try:
-        return fingerprint(steady(call), name="the call")[:12]
-    except Unstorable:
-        return b""
-
-
-def claim_ordinal(step: StepTasks, position: Position, kind: str, call: bytes) -> int:
-    """Calls that run side by side may start in another order in a replay, so each takes its old number."""
-    counting = nearest(position)
-    for ordinal in step.progress.earlier_ordinals(position.path, call):
-        if not counting.nth(kind, ordinal):
-            return ordinal
-    while counting.nth(kind, ordinal := counting.nth(kind)):
-        pass
-    return ordinal

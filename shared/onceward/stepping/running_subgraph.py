@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from onceward.effects.model import digest
 from onceward.effects.position import Position
 from onceward.errors import Refused, Unstorable
+from onceward.graphs import event_loop
 from onceward.state.progress import (
     Path,
     SubgraphRecord,
@@ -23,6 +24,7 @@ from onceward.state.progress import (
 )
 from onceward.state.snapshot import HEADER, has_live_values, header_of
 from onceward.stepping import corrected_subgraph
+from onceward.stepping.call_numbers import CallMarks, marks_of, take_number
 from onceward.stepping.capture import capture, header, restore_untracked
 from onceward.stepping.checkpointer import checkpoint_in
 from onceward.stepping.contract import Breakpoint, implied_breakpoint
@@ -30,8 +32,6 @@ from onceward.stepping.missing_nodes import require_nodes
 from onceward.stepping.routing import Writes
 from onceward.stepping.running_graph import (
     RunningGraph,
-    call_fingerprint,
-    claim_ordinal,
     not_reached,
     require_no_effect,
 )
@@ -69,23 +69,29 @@ class RunningSubgraph(RunningGraph):
         """The node is this graph and nothing more, so no code of the user's sees its result."""
         self.resuming = False
         self._by_id: list[PendingWrite] = []
-        nodes, call = digest(sorted(loop.nodes))[:8], b""
+        nodes, marks = digest(sorted(loop.nodes))[:8], CallMarks(b"", b"")
         if self.resumable:
-            call = call_fingerprint(position.task.node, *(() if self.is_node else (nodes, loop.input)))
-        ordinal = claim_ordinal(step, position, "subgraph", call) if self.ours else 0
+            marks = marks_of(position.task.node, *(() if self.is_node else (nodes, loop.input)))
+        ordinal = take_number(step, position, SubgraphRecord, marks) if self.ours else 0
         path = (*position.path, f"subgraph {ordinal}")
         answers, namespace = step.questions.read_so_far(position), NS_SEP.join(loop.checkpoint_ns)
         corrections = len(step.questions.corrections)
-        self.record = SubgraphRecord(path, ordinal, call, answers, corrections, namespace, nodes)
+        self.record = SubgraphRecord(
+            path, ordinal, marks.exact, answers, corrections, marks.timeless, namespace=namespace, nodes=nodes
+        )
         self._input = loop.input
         self._old: SubgraphRecord | None = None
         if self.resumable and any(
             not it.is_subgraph or it.is_sent for it in map(nearest, position.lineage())
         ):
             self.record.inputs = corrected_subgraph.input_marks(loop.input)
-        # A caller that reads the stream as it goes would miss, in a replay, what came before the checkpoint.
-        if not self.resumable or (loop.stream and "values" not in loop.stream.modes):
+        nearest(position).busy[path] = event_loop.current_task()
+        self._streamed = bool(loop.stream and "values" not in loop.stream.modes)
+        """Its caller gathers what it streams, and would silently miss all that came before a checkpoint."""
+        if not self.resumable:
             nearest(position).pinned = True
+        elif self._streamed:
+            nearest(position).restarted = True
 
     @property
     def _stateful(self) -> bool:
@@ -137,6 +143,8 @@ class RunningSubgraph(RunningGraph):
 
     def _carries_on(self, old: SubgraphRecord) -> bool:
         record = self.record
+        if self._streamed and old.stop is not None:  # after a pause it goes on, as under LangGraph
+            return False
         if old.answers != record.answers or (old.call != record.call and old.nodes != record.nodes):
             return False
         if old.corrections == record.corrections or old.inputs in (None, record.inputs):
@@ -280,6 +288,7 @@ class RunningSubgraph(RunningGraph):
 
     def left(self, *, finished: bool) -> None:
         """The loop is over. It is not `finished` if it failed or paused, and may go on later."""
+        nearest(self.position).busy.pop(self.record.path, None)
         if not self.resumable:
             return
         progress, namespace = self.step.progress, self.record.namespace
@@ -294,6 +303,8 @@ class RunningSubgraph(RunningGraph):
             with progress.lock:
                 if values := progress.values(self.record.path):
                     progress.apply(remember(progress.snapshot, namespace, values))
+        if finished and self.durable and not self.is_node:
+            progress.put(replace(self.record, finished=True))
         if finished:
             self.step.unstored.pop(self.record.path, None)
 

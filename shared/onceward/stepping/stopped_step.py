@@ -16,13 +16,13 @@ from onceward.state.frames import Snapshot
 from onceward.state.progress import SubgraphRecord, TaskRecord
 from onceward.state.snapshot import HEADER, SHOWN, UNTRACKED, VALUE, header_of
 from onceward.stepping import corrections
+from onceward.stepping.call_numbers import call_fingerprint
 from onceward.stepping.capture import capture, encode_writes, shown
 from onceward.stepping.checkpointer import StepCheckpointer, writes_by_id
 from onceward.stepping.history import config_of
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.progress import StepProgress
 from onceward.stepping.routing import Edges, PendingSends, Writes, course, sends_in
-from onceward.stepping.running_graph import call_fingerprint
 from onceward.stepping.task_tracking import task_name
 from onceward.upstream import ERROR, NO_WRITES, TASKS, channels_from_checkpoint
 

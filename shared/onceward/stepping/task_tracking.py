@@ -1,11 +1,12 @@
 """What the tasks of a step share, at any depth, and the positions at which their code runs."""
 
+import asyncio
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
@@ -29,7 +30,8 @@ if TYPE_CHECKING:
 OURS = "__onceward"
 """In the config of every graph that runs as part of ours; one with a thread of its own lacks it.
 
-Inside a task it holds the step and the position, for a subgraph that a node runs in a bare thread.
+Inside a task it holds the position, for a subgraph that a node runs in a bare thread. It must be no
+dataclass or container: Pydantic walks a tool's config, while other threads are changing what is in it.
 """
 GRAPH = "__onceward_graph"
 """In a task's config: the `RunningGraph` that it belongs to."""
@@ -83,8 +85,8 @@ stepping: ContextVar[StepTasks | None] = ContextVar("onceward_step", default=Non
 def whereabouts(config: RunnableConfig) -> tuple[StepTasks | None, Position | None]:
     carried = config[CONF].get(OURS)
     step, position = stepping.get(), here.get()
-    if step is None and isinstance(carried, tuple):
-        step, position = carried
+    if step is None and isinstance(carried, TaskPosition):
+        step, position = carried.step, carried
     # A node may leave a graph running after its step, as langmem's executor does.
     return (None, None) if position and step and step.progress.closed else (step, position)
 
@@ -108,6 +110,7 @@ class TaskPosition(Position):
     step: StepTasks
     is_subgraph = False
     """The task is a compiled graph, added as a node."""
+    is_tool_node = False
     is_call = False
     is_sent = False
     """Its input is the argument of a `Send` or of a call, and not the graph's state."""
@@ -123,6 +126,13 @@ class TaskPosition(Position):
         self.attempt = 0
         self.tool_calls: dict[int, int] = {}
         self.restarted = False
+        self.thread = threading.current_thread()
+        self.numbers: dict[type, set[int]] = {}
+        """Those that its subgraphs and its `@task` calls have taken."""
+        self.busy: dict[Path, asyncio.Task[Any] | None] = {}
+        """Its subgraphs that are running, each with the asyncio task that runs it."""
+        self.out_of_turn = False
+        """One of those calls came in another turn than in the attempt that stored it."""
         if parent:
             self.step = nearest(parent).step
 
@@ -142,7 +152,7 @@ def made_progress(position: Position, *, stored: bool = True) -> None:
 def restart(position: Position) -> None:
     """Forget what finished under this position, so that its subgraphs and `@task` calls run afresh."""
     own = nearest(position)
-    own.restarted = True
+    own.restarted, own.numbers = True, {}
     own.step.progress.forget(position.path)
 
 

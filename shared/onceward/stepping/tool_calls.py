@@ -16,6 +16,7 @@ from onceward.effects.tool_effect import not_run_again
 from onceward.effects.tries import Try, under_way
 from onceward.errors import NotApplied, OncewardError, is_final, make_final, why_final
 from onceward.graphs.tool_names import ToolNames
+from onceward.stepping.call_numbers import number_tool_call
 from onceward.stepping.task_tracking import (
     StepTasks,
     TaskPosition,
@@ -49,9 +50,9 @@ class FailedAfterEffect(OncewardError):
 @contextmanager
 def number_calls(call: "PatchedCall") -> Iterator[None]:
     """A tool call's position is its index in the model's reply, not when its thread happened to start."""
-    if stepping.get() and (position := here.get()):
-        task_position = nearest(position)
-        task_position.tool_calls.update({id(each): task_position.nth("tool") for each in call.args[1]})
+    if (step := stepping.get()) and (position := here.get()):
+        numbers = {id(each): number_tool_call(step, position, each) for each in call.args[1]}
+        nearest(position).tool_calls.update(numbers)
     yield
 
 

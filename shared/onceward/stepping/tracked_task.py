@@ -12,6 +12,7 @@ from langchain_core.callbacks import CallbackManager
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphBubbleUp
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.types import PregelExecutableTask
 
@@ -110,13 +111,14 @@ class TrackedTask:
         position = TaskPosition(self._root, self._path, self._parent)
         position.step, position.is_call = self._step, is_call(self._task)
         position.is_sent = self._task.path[0] != PULL
-        position.is_subgraph = isinstance(getattr(self._runnable, "steps", [None])[0], Pregel)
+        node = type(getattr(self._runnable, "steps", [None])[0])
+        position.is_subgraph, position.is_tool_node = Pregel in node.__mro__, node is ToolNode
         if self._position:  # under a retry policy LangGraph starts the task's subgraphs afresh
             position.attempt = self._position.attempt + 1
             restart(position)
         self._step.positions[self._task.id] = self._position = position
         if self._ours:
-            config[CONF][OURS] = self._step, position
+            config[CONF][OURS] = position
             pad, answers = config[CONF][CONFIG_KEY_SCRATCHPAD], _Answers(self._step.questions)
             object.__setattr__(pad, "subgraph_counter", self._number_namespace)
             object.__setattr__(pad, "interrupt_counter", answers.ask)

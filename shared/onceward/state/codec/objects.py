@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import sys
 import types
 from collections.abc import Sequence
 from contextlib import suppress
@@ -124,6 +125,8 @@ def build_object(
         value = holder.__new__(cls, content)
         if holder in (dict, list):
             holder.__init__(value, content)
+    if name.startswith("langgraph.types:Command") and isinstance(own.get("graph"), str):
+        own["graph"] = sys.intern(own["graph"])  # LangGraph tells `Command.PARENT` by identity
     assign(value, own)
     return value
 
