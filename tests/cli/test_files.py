@@ -74,6 +74,8 @@ def ids(text, **options):
         ("exact", "0.10", Decimal("0.10")),
         ("rush", "FALSE", False),
         ("day", "2026-06-08", datetime.date(2026, 6, 8)),
+        *(("day", text, datetime.date(2026, 6, 25)) for text in ("25.06.2026", "2026-6-25", "20260625")),
+        ("day", "3 Jun 2026", datetime.date(2026, 6, 3)),
         ("tags", '["a"]', ["a"]),
         ("level", "2", 2),
         ("size", "1", Size.SMALL),
@@ -98,6 +100,8 @@ def test_a_cell_gets_its_fields_type(column, cell, value):
         ("rush", "maybe"),
         ("day", "08/06/2026"),
         ("day", "86400"),
+        ("day", "03.06.2026"),
+        ("day", "25.06.26"),
         ("tags", "a"),
     ],
 )
@@ -115,6 +119,13 @@ def test_without_a_schema_cells_stay_text():
     assert inputs("a,b\n1,true\n", dict) == [{"a": "1", "b": "true"}]
 
 
+def test_without_a_schema_only_the_layout_shows_a_title():
+    for title in ("Orders\n\n", "Orders,\n"):
+        assert inputs(f"{title}a,b\n1,2\n", dict) == [{"a": "1", "b": "2"}]
+    with pytest.raises(rows.BadRow, match="line 2: 2 cells"):
+        inputs("name\nSmith, Jo\nDoe, Al\n", dict)
+
+
 def test_a_messages_cell_is_what_the_user_said():
     assert inputs("messages\nhello\n", MessagesState) == [{"messages": [("user", "hello")]}]
 
@@ -126,6 +137,10 @@ def test_a_messages_cell_is_what_the_user_said():
         "code,count\r007,2\r",
         "\n\nCode;COUNT;;\n007;2;;",
         "sep=;\ncode;count\n007;2\n",
+        "Orders for June\ncode,count\n007,2\n",
+        "Orders, June 2026;\nExported 25.06.2026;\n;\ncode;count\n007;2\n",
+        "Orders, June 2026\n\ncode,count\n007,2\n",
+        "sep=;\nOrders\ncode;count\n007;2\n",
         "code\tcount\n007\t2\n",
         "code, count\n007, 2\n",
         '\n{"code": "007",\n "count": 2}\n\n',
@@ -153,6 +168,8 @@ def test_files_as_people_save_them(text):
         ("code,count\na\n", "line 2: 1 cells"),
         ("code,count\na,1,2\n", "line 2: 3 cells"),
         ('code,count\n"a,1\nb,2\n', "line 2: not CSV"),
+        ("Orders\n\ncode,count\na,0\n", "line 4: count: "),
+        ("a,1\ncode,count\nb,2\n", "line 1: the header's column 'a' is not an input"),
         ("code,code\na,b\n", "line 1: .*twice"),
         ("007,2\n", "line 1: the header's column '007' is not an input"),
         ("code\na\ncode\n", "line 3: this row repeats the header"),

@@ -21,13 +21,20 @@ _REASSURING = vocabulary("""
     fixed guaranteed include included inclusive exclude taxable changed updated set tracked managed paid
     negotiable alert ok current live refundable allowed
 """)
+_ANTONYMS = {
+    "closed": "open",
+    "shut": "open",
+    "disabled": "enabled",
+    "offline": "online",
+    "sold": "available",
+}
 _BOUNDS = vocabulary("gte gt lte lt min max least most bound approx")
 
 
 def find(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
     """`value` is the field's, as it was read."""
     own = frozenset(terms(field.name))
-    stem = frozenset(terms(field.name)[:-1]) if units.in_name(field.name)[1] else own
+    stem = frozenset(units.without_unit(field.name))
     stem = stem - FILLER - {"cent", "minor"} or stem
     kind = field.shape.kind
     for fact in facts:
@@ -35,6 +42,8 @@ def find(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
             continue
         if kind == "choice":
             differs = _is_another_choice(field, value, fact, own)
+        elif kind == "bool" and isinstance(fact.value, str):
+            differs = not fact.holder.entity and _says(fact, own - GENERAL) is (not value)
         elif not fact.holder.near:
             continue
         elif kind == "bool":
@@ -58,15 +67,42 @@ def find(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
 
 def _is_another_choice(field: Field, value: Any, fact: Fact, own: frozenset[str]) -> bool:
     """As `is_closed`, or `lifecycle.state`, beside a `status` of "open"."""
-    if not fact.holder.subject <= _STATES | own or {*fact.holder.name} & {"request", "query", "filter"}:
+    if (
+        not fact.words
+        or not fact.holder.subject <= _STATES | own
+        or {*fact.holder.name} & {"request", "query", "filter"}
+    ):
         return False
     if fact.value is True and fact.holder.near:
         said = tuple(word for word in fact.words if word != "is")
-    elif isinstance(fact.value, str) and {*fact.words} <= own | (_STATES if own & _STATES else set()):
+    elif isinstance(fact.value, str) and (
+        {*fact.words} <= own or (own & _STATES and fact.words[-1] in ("status", "state"))
+    ):
         said = terms(fact.value)
     else:
         return False
     return any(isinstance(it, str) and it != value and terms(it) == said for it in field.shape.choices)
+
+
+def _says(fact: Fact, own: frozenset[str]) -> bool | None:
+    """What a word such as "NON_REFUNDABLE" says of `refundable`, or a `valve_state` of `valve_open`."""
+    said = {*terms(fact.value)} if len(fact.value) <= 30 else set()
+    named = {*fact.words, *fact.holder.name}
+    if not said or not own or not (own - said <= named or said & _ANTONYMS.keys()):
+        return None
+    if said - _OPPOSITE - {"of", "fully"} <= own and said & own:
+        return not said & _OPPOSITE
+    opposite = {
+        _ANTONYMS.get(word) or word.removeprefix("un").removeprefix("non").removeprefix("in") for word in said
+    }
+    if (
+        len(said) == 1
+        and opposite <= own
+        and own - opposite <= named
+        and named & {"state", "status", "type", "position"}
+    ):
+        return False
+    return None
 
 
 def _is_another_number(field: Field, value: Any, other: Any, rest: frozenset[str]) -> bool:

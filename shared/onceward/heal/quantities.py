@@ -14,8 +14,12 @@ from onceward.util.reading import Unreadable, numbers
 
 _COUNTS = vocabulary("quantity qty stock available hand inventory unit")
 _NOT_AMOUNTS = vocabulary("id year month day version page number count latitude longitude lat lon lng code")
-_MONEY = vocabulary("tax total subtotal price amount fee balance cost fare charge premium refund")
-_NOT_MONEY = vocabulary("rate count quantity weight point hour")
+_MONEY = vocabulary(
+    "tax total subtotal price amount fee balance cost"
+    " fare charge premium refund salary rent deposit tip discount payout pay"
+)
+_PLAIN_ENDS = vocabulary("min max avg mean sum net low high now used left due paid sold")
+_NOT_MONEY = vocabulary("rate percent pct count quantity weight point hour")
 _AMOUNTS = vocabulary("value amount quantity qty")
 
 
@@ -83,7 +87,8 @@ class Quantity:
 
     def _currency(self) -> str | None:
         """For an amount of money with no unit of its own, the currency that the reply gives it."""
-        if not (self.shape.whole or self.words & _MONEY) or self.words & _NOT_MONEY:
+        is_rent = "rate" in self.words and bool(statements.period_in(terms(self.name)))
+        if not (self.shape.whole or is_rent or (self.words & _MONEY and not self.words & _NOT_MONEY)):
             return None
         said = [
             statement
@@ -259,6 +264,18 @@ class Quantity:
             for period in news(self._said("period")[0]) if own else ():
                 if period.meaning != own:
                     raise self._doubt(period, f"says that this is not per {own}")
+        for label in news(self._said("unit", *units.DIMENSIONS)[0]) if not self.unit else ():
+            # The rest of a name such as `torque_nm` may be a unit that no table here knows.
+            rest = self.words - label.subject
+            named = label.labelled and label.subject and terms(self.name)[0] in label.subject
+            if (
+                named
+                and rest
+                and len("".join(rest)) <= 4
+                and "".join(terms(label.meaning)) not in "".join(terms(self.name))
+                and not rest & _PLAIN_ENDS
+            ):
+                raise self._doubt(label, "may give another unit than the field's name does")
         said, stray, _ = self._said("scale")
         if self.unit and not self.is_money and not self.scale:  # cents are no scale of a weight
             said = [it for it in said if it.meaning not in ("minor", "major")]

@@ -142,7 +142,7 @@ class ReplyReader:
         """What was found inside envelopes, once nothing on them speaks against it."""
         near = {id(envelope) for _, envelope in found.trail}
         facts = survey(wrapper, skip=found.records, near=near)
-        reports.check(facts, shape.words, self.harmless, wrapper=True, told=False)
+        reports.check(facts, shape.akin, self.harmless, wrapper=True, told=False)
         if found.listed is not None:
             name = frozenset(word for key, _ in found.trail for word in terms(key))
             for fact in paging.signs_of_more(facts, name, found.listed, wrapper=True):
@@ -206,7 +206,7 @@ class ReplyReader:
         if facts:
             told = any(reports.tells_of_failure(key, record[key]) for key in used)
             # `voided: true` is no news beside a declared `status: "voided"`.
-            ours = shape.words.union(*(reports.state_in(key, record[key]) for key in used))
+            ours = shape.akin.union(*(reports.state_in(key, record[key]) for key in used))
             reports.check(facts, ours, self.harmless, wrapper=False, told=told)
             for fact in unwrapping.inner_records(shape, facts):
                 self.harmless.refuse("shape", fact, "may be the record, and all around it an envelope")
@@ -362,7 +362,13 @@ def _is_placeholder(field: Field, value: Any) -> bool:
         texts = (each for each in values if isinstance(each, str) and dates.ISO_DATE.match(each))
         return any(placeholders.is_date(text) and text[:10] not in days[0].bounds for text in texts)
     if shape.kind == "str":
-        if value == "" and field.required and not shape.nullable and placeholders.is_text("-", name):
+        if (
+            value == ""
+            and field.shape is shape
+            and field.required
+            and not shape.nullable
+            and placeholders.is_text("-", name)
+        ):
             return True
         return any(isinstance(each, str) and placeholders.is_text(each, name) for each in values)
     measured = bool(field.unit) and field.unit not in currencies.CODES

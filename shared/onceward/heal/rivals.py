@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from onceward.heal.rules import reports, statements, units, words
+from onceward.heal.rules import reports, statements, synonyms, units, words
 from onceward.heal.rules.facts import GENERAL, Fact, is_past
 from onceward.heal.rules.words import FILLER, terms, vocabulary
 from onceward.heal.shapes import NUMBERS, Field
@@ -35,59 +35,6 @@ _TO_COME = vocabulary(
 )
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./-]\d\d?[./-]\d{4}|(\d\d? \w{3,9}|\w{3,9} \d\d?,) \d{4}")
 _LOOKS = {"email": re.compile(r"[^@\s]+@[^@\s]+"), "phone": re.compile(r"\+\d[\d ()-]{7,}")}
-_SAME = [
-    vocabulary(line)
-    for line in """
-    phone telephone tel mobile cell msisdn
-    email mail
-    zip postal postcode zipcode
-    quantity qty
-    tax vat gst duty
-    discount rebate coupon promo promotion markdown saving voucher off
-    fee charge commission surcharge
-    price cost fare
-    currency ccy
-    tip gratuity
-    refund refunded reimbursed
-    expire expiry expiration expired until end lapse thru
-    due deadline
-    start begin since commence effective
-    cancel cancelled canceled cancellation terminated termination voided
-    completed finished closed resolved done ended
-    eta arrival
-    delay late
-    note comment remark memo instruction
-    apartment apt suite flat line2
-    state province region
-    city town locality
-    company organization organisation employer org
-    owner assignee assigned
-    surname family lastname
-    tracking waybill awb consignment
-    carrier courier shipper
-    shipping freight postage
-    rating score star
-    salary pay wage compensation remuneration
-    manager supervisor boss
-    title role position designation
-    department dept division team
-    category genre classification
-    author creator writer
-    vendor supplier seller merchant
-    customer client buyer
-    image photo picture avatar thumbnail
-    website homepage site
-    language locale lang
-    deposit prepayment downpayment
-    limit cap maximum max
-    reason cause
-    gate stand door
-    platform track bay
-    priority urgency severity
-    birth dob birthday born
-    """.strip().splitlines()
-]
-_CANONICAL = {word: min(group) for group in reversed(_SAME) for word in group}
 
 
 def may_hold(field: Field, facts: Iterable[Fact], *, loosely: bool) -> Iterator[Fact]:
@@ -144,7 +91,9 @@ def _is_of_its_kind(field: Field, fact: Fact, *, close: bool) -> bool:
         unlike = {_tense(own), _tense(key)} == {"past", "future"}
         return _is_date(value, key) and not unlike and not (holder.past and holder.entity)
     if shape.kind == "list":
-        return isinstance(value, list) and not holder.entity and not is_past(fact.words) and not key & _BESIDE
+        if not isinstance(value, list) or holder.entity or is_past(fact.words) or key & _BESIDE:
+            return False
+        return shape.parts[0].kind != "record" or isinstance(value[0], dict)
     if holder.past or not _fits(field, value):
         return False
     if shape.kind == "choice" and isinstance(value, str) and len(value) > 2 and not holder.entity:
@@ -157,7 +106,7 @@ def _is_of_its_kind(field: Field, fact: Fact, *, close: bool) -> bool:
     ):
         return False
     if close and (
-        _head(fact.words) == _head(terms(field.name))
+        _head(fact.words) & synonyms.of(_head(terms(field.name)))
         or (field.unit and units.in_name(fact.key)[1] == field.unit)
     ):
         return (
@@ -165,19 +114,18 @@ def _is_of_its_kind(field: Field, fact: Fact, *, close: bool) -> bool:
             and not any(word.isdigit() for word in key | own)
             and not is_past(fact.words)
         )
-    telling = {_CANONICAL.get(word, word) for word in own - FILLER - _MEASURES - GENERAL}
+    telling = synonyms.of(own - FILLER - _MEASURES - GENERAL)
     return (
         not holder.entity
         and len(key) == 1
         and not holder.near
-        and any(_CANONICAL.get(word, word) in telling for word in (*key, *holder.name))
+        and any(word in telling for word in (*key, *holder.name))
     )
 
 
-def _head(name: tuple[str, ...]) -> str | tuple[str, ...]:
-    """What a name is a kind of: `driver_note` is a note. With no such word, the name itself."""
-    telling = [word for word in name if word not in FILLER and word not in _MEASURES]
-    return _CANONICAL.get(telling[-1], telling[-1]) if telling else name
+def _head(name: tuple[str, ...]) -> frozenset[str]:
+    """What a name is a kind of: `driver_note` is a note."""
+    return frozenset([word for word in name if word not in FILLER and word not in _MEASURES][-1:])
 
 
 def _tense(name: frozenset[str]) -> str:
@@ -199,16 +147,13 @@ def _means(field: str, key: tuple[str, ...], under: tuple[str, ...]) -> bool:
     named = terms(field.replace("line_2", "line2"))
     if "line2" in field.lower().replace("_", ""):
         named = ("line2",)
-    named = named[:-1] if units.in_name(field)[1] else named
+    named = units.without_unit(field) if units.in_name(field)[1] else named
     wanted = [word for word in named if word not in FILLER | _MEASURES | {"to", "for", "in", "the"}]
     if key[-1:] in (("id",), ("url",)) and key[-1] not in named and not set(key[:-1]) <= set(wanted):
         return False
 
     def among(word: str, others: Iterable[str]) -> bool:
-        return any(
-            _CANONICAL.get(word, word) == _CANONICAL.get(other, other) or words.akin(word, other)
-            for other in others
-        )
+        return any(other in synonyms.of([word]) or words.akin(word, other) for other in others)
 
     return any(among(word, key) for word in wanted) and all(among(word, key + under) for word in wanted)
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from onceward.heal import rivals
-from onceward.heal.rules import statements
+from onceward.heal.rules import statements, synonyms
 from onceward.heal.rules.facts import GENERAL, Fact, Harmless, Holder
 from onceward.heal.rules.statements import Statement
 from onceward.heal.rules.words import terms, vocabulary
@@ -87,7 +87,7 @@ class Scope:
                     rank = 0  # as in `current_units: {"speed": "kn"}`
                 elif holder.subject - around and not holder.near and self._has_amount(holder):
                     rank = 2
-                elif subject and (subject <= field or field <= subject <= field | _ANY_AMOUNT):
+                elif subject and (subject <= synonyms.of(field) or field <= subject <= field | _ANY_AMOUNT):
                     rank = 0
                 else:
                     rank = 1 if subject <= _ANY_AMOUNT else 2

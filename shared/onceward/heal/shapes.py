@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic_core import SchemaValidator, ValidationError, to_jsonable_python
 
-from onceward.heal.rules import paging, placeholders, statements, units
+from onceward.heal.rules import paging, placeholders, statements, synonyms, units
 from onceward.heal.rules.words import fold, terms
 from onceward.util.reading import dates, numbers
 
@@ -52,6 +52,13 @@ class Shape:
     @cached_property
     def words(self) -> frozenset[str]:
         return frozenset(word for m in self.fields for key in (m.name, *m.keys) for word in terms(key))
+
+    @cached_property
+    def akin(self) -> frozenset[str]:
+        """Its words, and those by which a reply may speak of its numbers: `pricing` for a `nightly_rate`."""
+        return self.words | synonyms.of(
+            w for m in self.fields if m.shape.kind in NUMBERS for w in terms(m.name)
+        )
 
     @cached_property
     def labels(self) -> list[str]:

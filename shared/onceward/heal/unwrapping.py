@@ -55,7 +55,7 @@ def find_record(shape: Shape, value: Any, is_another: Callable[[dict[str, Any]],
     if len(found) != 1:
         raise Unreadable("shape", "several records could be meant" if found else "the record is not there")
     record, trail = found[0]
-    if any(envelopes.is_aside(key) for key, _ in trail):
+    if any(envelopes.is_aside(key, shape.words) for key, _ in trail):
         raise Unreadable("shape", "the record that is there may not be the answer")
     lists = [held for key, envelope in trail if isinstance(held := envelope[key], list)]
     return Found(record, trail, records, len(lists[0]) if lists else None)
@@ -83,7 +83,7 @@ def find_list(item: Shape, value: dict[str, Any]) -> Found:
         )
         if not any(_BESIDE_THE_DATA.intersection(terms(key)) and len(around) > 1 for key, around in trail)
     ]
-    if len(found) != 1 or any(envelopes.is_aside(key) for key, _ in found[0][1]):
+    if len(found) != 1 or any(envelopes.is_aside(key, item.words) for key, _ in found[0][1]):
         raise Unreadable("shape", "expected a list")
     held, trail = found[0]
     if not (held and item.kind == "record"):  # nothing in the list shows that it is the one that was meant

@@ -159,9 +159,11 @@ def _number(cell: str, delimiter: str, *, whole: bool) -> str:
 
 
 def _date_or_time(cell: str, hint: type) -> str:
-    """In ISO 8601. A bare number is refused: it could be a spreadsheet's serial day, or seconds."""
-    if re.match(r"\d{4}-|\d\d:", cell):
+    """In ISO 8601, by the rules that read an API's replies."""
+    if hint is datetime.time:
+        if not re.match(r"\d\d:", cell):
+            raise ValueError("write a time as in 14:30 or 14:30:00")
         return cell
-    if hint is datetime.time or numbers.readings(cell):
-        raise ValueError("write dates and times as in 2026-06-25 or 2026-06-25T14:30:00")
+    if dates.ISO_DATE.fullmatch(cell) or dates.ISO_MOMENT.fullmatch(cell):
+        return cell  # Pydantic refuses to drop a time of day, which the author of a file meant to give
     return dates.read_date(cell) if hint is datetime.date else dates.read_moment(cell)

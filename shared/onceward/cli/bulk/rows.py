@@ -4,7 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple, TextIO
 
 from onceward.errors import Refused
@@ -12,6 +12,7 @@ from onceward.util.typed_json import strict_json, without_repeats
 
 MAX_ROW_CHARACTERS = 64 * 2**20
 _CHUNK = 2**16
+_MOST_TITLE_LINES = 20
 _SPACE = re.compile(r"\s*")
 
 
@@ -123,10 +124,13 @@ def _array(text: _Text) -> Iterator[InputRow]:
 
 def _csv(lines: Iterator[str], start: int, check_header: Callable[[list[str]], object]) -> Iterator[InputRow]:
     first = next(lines)
+    delimiter = ""
     if declared := re.fullmatch(r"sep=(.)\s*", first):  # Excel's own hint
         delimiter, first, start = declared[1], next(lines, ""), start + 1
-    else:
-        delimiter = max(",;\t|", key=first.count)
+    top = [first, *islice(lines, _MOST_TITLE_LINES)]
+    title = _title_lines(top, delimiter, check_header)
+    first, lines, start = top[title], chain(top[title + 1 :], lines), start + title
+    delimiter = delimiter or _delimiter(first)
     csv.field_size_limit(MAX_ROW_CHARACTERS)
     spaced = f"{delimiter} " in first
     reader = csv.reader(chain([first], lines), delimiter=delimiter, skipinitialspace=spaced, strict=True)
@@ -152,6 +156,55 @@ def _csv(lines: Iterator[str], start: int, check_header: Callable[[list[str]], o
         raise
     except (csv.Error, ValueError) as error:
         raise BadRow(line, f"not CSV: {error}") from None
+
+
+def _delimiter(line: str) -> str:
+    return max(",;\t|", key=line.count)
+
+
+def _title_lines(top: list[str], delimiter: str, check_header: Callable[[list[str]], object]) -> int:
+    """How many lines stand above the header. Where that is in doubt, none: the first is then refused."""
+
+    def filled(line: str, delimiter: str) -> list[str]:
+        try:
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
+        except csv.Error:
+            return [line]
+        return [cell.strip() for cell in cells if cell.strip()]
+
+    def is_header(names: list[str]) -> bool:
+        try:
+            check_header(names)
+        except ValueError:
+            return False
+        return bool(names)
+
+    for at, line in enumerate(top):
+        mark = delimiter or _delimiter(line)
+        if not is_header(names := filled(line, mark)):
+            continue
+        # A graph with no schema takes any header, so there only the layout shows a title: it is one cell,
+        # padded or followed by an empty row, above rows of several.
+        below = [filled(each, delimiter or _delimiter(each)) for each in top[at + 1 :]]
+        set_apart = (
+            line.rstrip("\r\n").endswith(mark)
+            or below[:1] == [[]]
+            or (below[1:2] == [[]]
+            and len(below[0]) == 1)
+        )
+        wider = next((cells for cells in below if len(cells) > 1), None)
+        if len(names) == 1 and set_apart and wider and is_header(wider):
+            continue
+        above = [filled(each, mark) for each in top[:at]]
+        # A row as wide as the header may be data, or a header with a misspelt column.
+        narrower = all(len(cells) < max(len(names), 2) for cells in above)
+        return (
+            at
+            if narrower
+            or (above[-1:] == [[]] and not any(is_header([cell]) for row in above for cell in row))
+            else 0
+        )
+    return 0
 
 
 def _named(cells: list[str], header: list[str], line: int) -> dict[str, str]:

@@ -1,6 +1,6 @@
 """Finds the record inside a wrapped reply."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from onceward.heal.rules.words import split
@@ -12,16 +12,24 @@ _ASIDES |= {"error", "errors", "warnings", "events", "log", "last"}
 _ASIDES |= {"request", "input", "query", "echo", "example", "sample", "default", "defaults", "stale"}
 _ASIDES |= {"before", "draft", "template", "invalid", "missing", "unavailable", "alternatives"}
 _ASIDES |= {"candidate", "candidates", "suggestion", "fallback", "nearest", "closest", "partial", "mock"}
+_HARMLESS_PARTICIPLES = ("embedded", "reported", "returned", "matched", "retrieved", "detailed", "observed")
 
 Trail = tuple[tuple[str, dict[str, Any]], ...]
 """The envelopes around a value, outermost first, each with the key that leads inward."""
 
 
-def is_aside(key: str) -> bool:
-    """A participle, such as `deleted` or `rejected`, says that something became of the record."""
+def is_aside(key: str, ours: Collection[str] = ()) -> bool:
+    """A participle, such as `deleted` or `rejected`, says that something became of the record.
+
+    `ours` are the words of the schema's own fields: to one with an `event_id`, `events` is no aside.
+    """
+    words = split(key)
+    if len(words) > 1 and words[-1] in ("request", "events", "log", "template"):  # a `pullRequest` is a thing
+        words.pop()
     return any(
-        word in _ASIDES or (word.endswith("ed") and not word.endswith(("eed", "embedded")))
-        for word in split(key)
+        (word in _ASIDES and not (word == "events" and "event" in ours))
+        or (word.endswith("ed") and not word.endswith(("eed", *_HARMLESS_PARTICIPLES)))
+        for word in words
     )
 
 

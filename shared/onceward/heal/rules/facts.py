@@ -77,6 +77,8 @@ def survey(
             holder = Holder(value, name, frozenset(), True, False, False, parent)
         else:
             subject = frozenset(name) - GENERAL or parent.subject
+            if subject and listed:  # as in `channels: [{"name": "pressure", "valid": false}]`
+                subject = _named(value) or subject
             entity = parent.entity or (bool(subject) and (listed or _has_id(value)))
             holder = Holder(value, name, subject, False, entity, parent.past or is_past(name), parent)
         for key, item in value.items():
@@ -90,6 +92,12 @@ def survey(
 
     walk(value, (), None, False)
     return found
+
+
+def _named(content: dict[str, Any]) -> frozenset[str]:
+    names = (content.get(key) for key in ("field", "metric", "parameter", "name", "key"))
+    name = next((it for it in names if isinstance(it, str) and it.isidentifier() and it[0].islower()), "")
+    return frozenset(terms(name)) - GENERAL
 
 
 def _has_id(content: dict[str, Any]) -> bool:

@@ -27,7 +27,7 @@ def signs_of_more(
             continue
         block = wrapper or not holder.near
         if not _ONWARD.isdisjoint(words) or words == {"last", "evaluated", "key"}:
-            more = bool(value) and truth(value) is not False and "info" not in words
+            more = bool(value) and truth(value) is not False and words.isdisjoint(("info", "sync"))
         elif words == {"done"} or words - {"is", "page"} == {"last"}:
             more = block and value is False
         elif type(value) is not int:

@@ -7,9 +7,11 @@ from typing import Any
 from onceward.heal.rules.words import vocabulary
 
 # The zeros and limits of Unix, Windows, Excel, SQL Server and MySQL, and what people type for "never".
+# The last are where a clock starts that was never set.
 _DAYS = re.compile(
     r"0|1000-01-01|1601-01-01|1753-01-01|1800-01-01|1899-12-3[01]|1900-01-01|1901-12-13|1904-01-01|1969-12-31"
     r"|1970-01-01|2038-01-19.03:14|2079-06-06|2099-12-31|2106-02-07|2999|[3-9]"
+    r"|(2000-01-01|1980-01-0[16])[T ]00:00"
 )
 _NUMBERS = frozenset(
     map(Decimal, ("-999", "-999.9", "-999.99", "-9999", "-9999.9", "-99999", "999.9", "9999.9"))
@@ -27,8 +29,12 @@ _NEVER_NEGATIVE = vocabulary("""
     seat capacity stock available remaining rating volume area mileage odometer battery
 """)
 _SIGNED = vocabulary("temp temperature c f change delta offset delay difference adjustment balance growth")
+_MONEY = vocabulary("amount total balance price cent fee cost")
+_CEILINGS = vocabulary("max maximum capacity limit age rank")
 _NEVER_ZERO = vocabulary("duration weight length width height")
-_TEXT_IS_FREE = vocabulary("description note comment text body message content status state type reason last")
+_TEXT_IS_FREE = vocabulary(
+    "title subject description note comment text body message content status state type reason last"
+)
 
 
 def is_date(text: str) -> bool:
@@ -41,23 +47,34 @@ def is_number(value: Any, name: tuple[str, ...], *, measured: bool) -> bool:
     number = Decimal(str(value))
     if number < 0 and not _NEVER_NEGATIVE.isdisjoint(name) and _SIGNED.isdisjoint(name):
         return number == -1 or "price" not in name  # a discount is a line with a negative price
+    is_money = not measured and not _MONEY.isdisjoint(name)
     if number == -1:
-        return measured and _SIGNED.isdisjoint(name)
+        return not is_money and _SIGNED.isdisjoint(name) and (measured or type(value) is int)
     if not number:
         return not _NEVER_ZERO.isdisjoint(name)
-    if number in _NUMBERS:
-        return measured or not {"amount", "total", "balance", "price", "cent"} & {*name}
+    if number in (999, 9999, 99999) and not is_money and not _CEILINGS.isdisjoint(name):
+        return True
+    if number == 255:
+        return not {"percent", "pct", "battery", "humidity"}.isdisjoint(name)
+    if number in _NUMBERS or number in (65535, 32767, -32768, 999999):
+        return not is_money and name[-1:] not in (("id",), ("number",), ("port",))
     return (
         number in _LIMITS
-        or number in ((9999, 99999, 65535, 32767, -32768) if measured else ())
         or number in (9999999, 99999999, 999999999)
+        or (measured and number in (9999, 99999))
     )
 
 
 def is_ordinary(value: Any) -> bool:
     """A quick test, which most numbers pass, that it is no placeholder for any field."""
-    return bool(0 < value < 999) or not (value <= 0 or is_number(value, (), measured=True))
+    return (
+        bool(value > 0)
+        and value not in (255, 999)
+        and (value < 999 or not is_number(value, (), measured=True))
+    )
 
 
 def is_text(text: str, name: tuple[str, ...] = ()) -> bool:
+    if "***" in text and _TEXT_IS_FREE.isdisjoint(name):
+        return {"masked", "mask", "card", "pan", "redacted"}.isdisjoint(name)
     return len(text) <= 40 and bool(_TEXTS.fullmatch(text)) and _TEXT_IS_FREE.isdisjoint(name)

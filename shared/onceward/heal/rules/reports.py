@@ -23,7 +23,8 @@ _GOOD = _SUCCESS | vocabulary("""
 # These are about data wherever they stand.
 _GRAVE = vocabulary("""
     error errored stale outdated degraded timeout timedout timed unreachable corrupt corrupted truncated
-    partial incomplete unreliable inconsistent throttled faulty malfunction outage
+    partial incomplete unreliable inconsistent throttled faulty malfunction outage overflow
+    overflowed saturated clamped
 """)
 _FAILED = vocabulary("""
     fail failed failure fault exception fatal nok ko denied declined rejected refused unauthorized forbidden
@@ -42,11 +43,19 @@ _DOUBTFUL = vocabulary("""
 """)
 _ENDED = vocabulary("cancelled canceled withdrawn")
 _LEFT_OUT = vocabulary("missing unreachable unavailable omitted stale")
+_RECHECK = vocabulary(
+    "recheck refresh revalidation revalidate resync recalculation reprice repricing calibration"
+)
+_SOUND = vocabulary("synced synchronized calibrated reliable accurate fresh healthy trusted valid ok")
+_NOT_READY = vocabulary(
+    "computing calculating loading indexing syncing recalculating warming initializing calibrating"
+)
 _NEVER_GOOD = vocabulary("""
     stale outdated degraded placeholder fallback defaulted dummy mock mocked unreliable corrupt corrupted
     simulated synthetic
 """)
 _BAD_FLAGS = _GRAVE | _FAILED | _DOUBTFUL | _ENDED | vocabulary("test demo sample limited unknown")
+_OF_ANYTHING = _GRAVE - {"partial", "incomplete", "error"} | _NOT_READY | {"expired", "invalid"}
 _UNFINISHED = vocabulary("pending processing queued progress running unknown warning warn maintenance retry")
 _STATES = vocabulary("""
     status state result outcome code quality qc health freshness severity level flag validity ack condition
@@ -64,7 +73,7 @@ _NOTE_BLOCKS = (NOTES | _STATUS) - {"detail", "info", "information"}
 _CHECKS = vocabulary("checksum signature run applied time date")
 _NEGATIONS = vocabulary("no not non without zero")
 _MOVED = re.compile(
-    r"(superseded|replaced|merged|moved|redirected|duplicate|migrated) (by|into|to|of)( \w+)?"
+    r"((superseded|replaced) by|(merged|moved|redirected|migrated) (in)?to|duplicate of)( \w+)?"
 )
 _AMENDED = vocabulary("correction errata erratum override overridden rescheduled redirect restatement")
 _SHORTFALL = vocabulary("coverage completeness confidence lag responded responding successful reporting")
@@ -165,16 +174,20 @@ def check(
 
 
 _TELLING = (
-    _ERRORS
-    | _GOOD
-    | _BAD_FLAGS
-    | _STATES
-    | _CODES
-    | _PROSE
-    | _NEGATIONS
-    | _AMENDED
-    | _SHORTFALL
-    | vocabulary("by into to of age available live applied")
+    _RECHECK
+    | _SOUND
+    | (
+        _ERRORS
+        | _GOOD
+        | _BAD_FLAGS
+        | _STATES
+        | _CODES
+        | _PROSE
+        | _NEGATIONS
+        | _AMENDED
+        | _SHORTFALL
+        | vocabulary("by into to of age available live applied")
+    )
 )
 
 
@@ -197,6 +210,8 @@ def _is_verdict(fact: Fact) -> bool:
 
 def _state_words(text: str) -> tuple[str, ...]:
     said = terms(text)
+    if said in (("on", "request"), ("upon", "request"), ("not", "ready"), ("call", "for", "price")):
+        return ("placeholder",)
     return (
         ("stale",)
         if (said[:2] == ("out", "of") and said[2:] in (("date",), ("sync",))) or said == ("last", "known")
@@ -269,7 +284,7 @@ def _state(fact: Fact, ours: frozenset[str]) -> tuple[str, ...]:
     if subject <= ours:
         return _state_words(value)
     # `pricing_status` may be "timeout", while `payment_status` may well be "partial".
-    return tuple(word for word in terms(value) if word in _GRAVE - {"partial", "incomplete", "error"})
+    return tuple(word for word in terms(value) if word in _OF_ANYTHING)
 
 
 def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> bool:
@@ -278,7 +293,7 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
     if about and (_falls_short(fact, ours) or _lacks(fact, ours)):
         return True
     if about and _names(words, _AMENDED, ours) and "count" not in words and _says_something(value):
-        return truth(value) is not False
+        return truth(value) is None
     if about and "age" in words and "max" not in words and _is_number(value):
         limits = (holder.content.get(key) for key in _LIFETIMES)
         return any(_is_number(limit) and value > limit for limit in limits if limit is not None)
@@ -294,6 +309,10 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
                 return True
         if about and isinstance(value, list) and value and _LEFT_OUT.intersection(words) and not negated:
             return True
+        if close and value is True and words[0] in ("need", "require") and not _RECHECK.isdisjoint(words):
+            return True
+        if holder.near and value is False and not negated and words[-1] in _SOUND - ours:
+            return True
         if about and words == ("default", "applied") and value:
             return True
         if about and value is True and not negated and not (_NEVER_GOOD - ours).isdisjoint(words):
@@ -306,6 +325,8 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
     if not said or not _NEGATIONS.isdisjoint(said):
         return False
     bad = _GRAVE - {"error"} if close else _GRAVE - {"partial", "incomplete", "error"}
+    if close:
+        bad |= _NOT_READY
     if about:
         bad |= _DOUBTFUL
         if not _STATUS.isdisjoint(words) and GENERAL.issuperset(words) and not holder.subject:

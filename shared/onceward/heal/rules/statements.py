@@ -19,7 +19,8 @@ _FACTOR = vocabulary("multiplier multiple mult divisor divider scaling factor no
 LABELS = _UNIT | _CURRENCY | _ZONE | _DIGITS | _FACTOR | vocabulary("calendar sign negative")
 _NO_SUBJECT = GENERAL | LABELS
 _NO_SUBJECT |= vocabulary(
-    "iso alpha numeric name symbol id time utc gmt place digit minor iana abbreviation local counted"
+    "iso alpha numeric name symbol id time"
+    "  utc gmt place digit minor iana abbreviation local counted encoding notation representation"
 )
 _SCALES = {
     word: scale
@@ -50,6 +51,7 @@ _PERIODS = {
 }
 _EACH = vocabulary("ea each pc pcs pce piece item unit count standard default auto none")
 _OF_TIME = vocabulary("time timestamp timezone tz clock date datetime")
+_NOTATION = vocabulary("format encoding representation notation")
 _PACKS = vocabulary("case cs box boxes bx carton ctn pallet plt pack pk dozen dz doz gross crate bundle")
 _SYSTEMS = {"imperial": "imperial", "us": "imperial", "english": "imperial", "customary": "imperial"}
 _SYSTEMS |= {"avoirdupois": "imperial", "uk": "imperial"}
@@ -136,6 +138,12 @@ def _in_label(label: str, cues: frozenset[str], key: tuple[str, ...]) -> tuple[t
         return (("zone", "local"),)
     if label.upper().startswith("YYYY-DD"):
         return (("calendar", "another order"),)
+    if (
+        not _NOTATION.isdisjoint(key)
+        and re.search(r"\b(raw|scaled|fixed.point|minor|cents|micros|bcd)\b", label.replace("_", " "), re.I)
+        and key[-1] in _NOTATION
+    ):
+        return (("scale", "minor" if label.lower() in ("cents", "minor", "minor_units") else "unknown"),)
     if "sign" in cues and label.lower() in ("-", "negative", "minus", "-1"):
         return (("scale", "negative"),)
     if re.fullmatch(r"-?[\d.]+", label):
@@ -172,6 +180,13 @@ def _in_label(label: str, cues: frozenset[str], key: tuple[str, ...]) -> tuple[t
     if not found and cues & _CURRENCY and label != "$" and _NO_SUBJECT.issuperset(key[-1:]):
         spelled_out = key[-1] in ("name", "symbol", "id", "format", "type", "mode", "source")
         return () if spelled_out else (("currency", label),)
+    if (
+        not found
+        and key[-1:] in (("scale",), ("scaling",))
+        and len(key) > 1
+        and label.lower() not in ("none", "linear", "unit", "units")
+    ):
+        return (("scale", "unknown"),)
     return tuple(found) or ((("unit", label),) if is_unit and "basis" not in cues else ())
 
 

@@ -8,18 +8,16 @@ from typing import Any, Literal, NamedTuple
 
 from onceward.errors import Refused
 from onceward.heal.rules import currencies
-from onceward.heal.rules.words import fold, split
+from onceward.heal.rules.words import fold, split, terms
 from onceward.util.reading import Unreadable, narrow
 from onceward.util.reading.numbers import read_number
 
 METADATA = "onceward_unit"
 _AS_IT_IS = (Decimal(1), Decimal(0))
 
-# What is surely a unit at the end of a name. "min", "in" and "m" are not.
-_IN_NAMES = re.compile(
-    r"kgs?|m?g|lbs?|oz|[kcm]m|ft|ml|ms|(kilo|milli)?grams|pounds|ounces|tonnes|inches|feet|miles"
-    r"|(kilo|centi|milli)?met(er|re)s|lit(er|re)s|(milli)?seconds|minutes|hours|days|celsius|fahrenheit"
-    r"|kph|kmh|mph|knots|kwh|hpa|secs?|mi|bytes|percent|pct"
+# Spellings that are a unit elsewhere, and too often something else at the end of a name.
+_NOT_IN_NAMES = re.compile(
+    r"meter|metre|yard|bar|foot|ton|kilo|second|minute|hour|day|(week|month|year)s?|ratio|fraction|percentage"
 )
 # pint has one meaning for each of these; the world has several.
 _DISPUTED = re.compile(
@@ -55,11 +53,27 @@ _SPELLINGS = {
     "energy": "kWh; Wh; MWh; joule | j; kJ; kcal; therm",
     "power": "kW kilowatt; watt | w; MW megawatt",
     "ratio": "percent pct percentage %; fraction | ratio decimal proportion",
+    "flow": "l/min lpm; l/s lps; l/h lph; gallon/min gpm gal/min; m**3/h m3/h m³/h; ft**3/min cfm",
+    "voltage": "volt | v; mV millivolt",
     "data": "byte | b; kB kilobyte; megabyte | mb; gigabyte | gb; terabyte | tb; KiB; MiB; GiB",
 }
 DIMENSIONS = tuple(_SPELLINGS)
-_IMPERIAL = ("lb", "oz", "mile", "ft", "inch", "yard", "degF", "mile/hour", "gallon", "ft**2", "psi", "inHg")
-_OF_NO_SYSTEM = ("time", "energy", "power", "data", "ratio")
+_IMPERIAL = (
+    "lb",
+    "oz",
+    "mile",
+    "ft",
+    "inch",
+    "yard",
+    "degF",
+    "mile/hour",
+    "gallon",
+    "ft**2",
+    "gallon/min",
+    "psi",
+    "inHg",
+)
+_OF_NO_SYSTEM = ("time", "energy", "power", "data", "ratio", "voltage")
 _WORDS_TOO = (
     "percent",
     "percentage",
@@ -133,18 +147,44 @@ def in_name(name: str) -> tuple[str, str | None]:
 
 @lru_cache(4096)
 def _in_name(name: str) -> tuple[str, str | None]:
-    *stem, last = split(name) or [""]
-    if stem and last in ("c", "f") and re.search("temp|feels|dew", "".join(stem)):
-        return "".join(stem), f"deg{last.upper()}"
+    stem, unit = _split_unit(name)
+    return ("".join(stem), unit) if unit else (fold(name), None)
+
+
+def without_unit(name: str) -> tuple[str, ...]:
+    """The words of a name, less those of its unit."""
+    return terms("_".join(_split_unit(name[:100])[0]))
+
+
+@lru_cache(4096)
+def _split_unit(name: str) -> tuple[list[str], str | None]:
+    words = split(name)
+    if len(words) < 2:
+        return words, None
+    *stem, last = words
+    unit = None
     if (
-        stem
-        and last.upper() in currencies.COMMON
-        and stem[-1].upper() not in (*currencies.CODES, "PER", "TO")
+        len(words) > 3
+        and words[-2] == "per"
+        and known(words[-3], expected=True)
+        and known(last, expected=True)
     ):
-        return "".join(stem[:-1] if stem[-1] == "in" else stem), last.upper()
-    if not stem or not _IN_NAMES.fullmatch(last) or "per" in stem:
-        return fold(name), None
-    return "".join(stem[:-1] if stem[-1] == "in" else stem), last
+        stem, unit = words[:-3], f"{words[-3]}/{last}"
+    elif "per" in stem:
+        pass
+    elif last in ("c", "f") and re.search("temp|feels|dew", "".join(stem)):
+        unit = f"deg{last.upper()}"
+    elif last.upper() in currencies.COMMON:
+        unit = None if stem[-1].upper() in (*currencies.CODES, "TO") else last.upper()
+    elif (
+        re.fullmatch(r"m?g|mm|ml|ms|secs?|mi|pounds|percent|[kmgt]b", last)
+        or (last == "bar" and "pressure" in stem)
+        or (known(last, expected=False) and not _NOT_IN_NAMES.fullmatch(last))
+    ):
+        unit = last
+    if unit is None:
+        return words, None
+    return (stem[:-1] if len(stem) > 1 and stem[-1] == "in" else stem), unit
 
 
 def known(label: str, *, expected: bool) -> tuple[str, str] | None:
@@ -153,7 +193,7 @@ def known(label: str, *, expected: bool) -> tuple[str, str] | None:
         return None
     text = re.sub(r"^(deg(rees?)?[ _]|wmounit:)", "", label.lower().removesuffix("."))
     plural = len(text) > 3 and text not in _KNOWN and text.endswith("s")
-    found = _KNOWN.get(text[:-1] if plural else text)
+    found = _KNOWN.get(text[:-1] if plural else text) or _KNOWN.get(text.replace(" ", ""))
     return found[:2] if found and (expected or found[2] or plural) else None
 
 
@@ -235,7 +275,7 @@ def _scale(label: str, unit: str) -> tuple[Decimal, Decimal] | None:
         return None
     theirs, ours = known(label, expected=True), known(unit, expected=True)
     if theirs and ours:
-        return _AS_IT_IS if theirs == ours else _convert(theirs[1], ours[1]) if "*" not in theirs[1] else None
+        return _AS_IT_IS if theirs == ours else _convert(theirs[1], ours[1])
     # pint evaluates expressions, so nothing but a name, or one name per another, reaches it.
     if not re.fullmatch(r"°?[^\W\d]{1,24}(/[^\W\d]{1,24})?", label):
         return None
@@ -252,7 +292,7 @@ def _convert(label: str, unit: str) -> tuple[Decimal, Decimal] | None:
             zero, one = (registry.Quantity(Decimal(n), spelling).to(unit).magnitude for n in (0, 1))
         except (PintError, ValueError, TypeError, AttributeError, ArithmeticError):
             continue
-        for part in spelling.split("/"):
+        for part in re.sub(r"\*\*\d", "", spelling).split("/"):
             prefix, name, _ = registry.parse_unit_name(registry.get_name(part))[0]
             if prefix not in _PREFIXES or _DISPUTED.fullmatch(name):
                 return None
