@@ -47,10 +47,9 @@ def find(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
         elif not fact.holder.near:
             continue
         elif kind == "bool":
-            denied = {*fact.words} - _OPPOSITE - GENERAL
-            differs = (
-                fact.value is value and denied == own - GENERAL and bool({*fact.words} & _OPPOSITE - own)
-            )
+            negated = bool({*fact.words} & _OPPOSITE - own)  # `out_of_stock` says what `in_stock` denies
+            names_it = {*fact.words} - _OPPOSITE - GENERAL == own - GENERAL
+            differs = names_it and (negated or fact.words[:1] == ("is",)) and fact.value is (value is negated)
         elif kind not in (*NUMBERS, "date", "datetime") or not stem <= {*fact.words}:
             continue
         elif rest := frozenset(fact.words) - own - {"is"}:

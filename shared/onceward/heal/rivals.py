@@ -45,6 +45,9 @@ def may_hold(field: Field, facts: Iterable[Fact], *, loosely: bool) -> Iterator[
             continue
         if not loosely and reports.is_own_status(fact.key, value):
             continue
+        if _labels_it(field, fact):
+            yield fact
+            continue
         close = loosely and not holder.subject
         for own in dict.fromkeys((*field.keys, field.name)):
             if words.fold(own) == words.fold(fact.key) or (
@@ -56,6 +59,16 @@ def may_hold(field: Field, facts: Iterable[Fact], *, loosely: bool) -> Iterator[
         else:
             if _is_of_its_kind(field, fact, close=close):
                 yield fact
+
+
+def _labels_it(field: Field, fact: Fact) -> bool:
+    """As in `custom_fields: [{"name": "isbn", "value": "978"}]`."""
+    if fact.key not in ("name", "key", "type", "label", "field") or not isinstance(fact.value, str):
+        return False
+    paired = not fact.holder.near and any(
+        fact.holder.content.get(key) for key in ("value", "values", "identifier")
+    )
+    return paired and _means(field.name, terms(fact.value), ())
 
 
 def _is_default(field: Field, fact: Fact) -> bool:
@@ -148,7 +161,7 @@ def _means(field: str, key: tuple[str, ...], under: tuple[str, ...]) -> bool:
     if "line2" in field.lower().replace("_", ""):
         named = ("line2",)
     named = units.without_unit(field) if units.in_name(field)[1] else named
-    wanted = [word for word in named if word not in FILLER | _MEASURES | {"to", "for", "in", "the"}]
+    wanted = [word for word in named if word not in FILLER | _MEASURES | {"to", "for", "in", "the", "count"}]
     if key[-1:] in (("id",), ("url",)) and key[-1] not in named and not set(key[:-1]) <= set(wanted):
         return False
 

@@ -189,8 +189,7 @@ def _title_lines(top: list[str], delimiter: str, check_header: Callable[[list[st
         set_apart = (
             line.rstrip("\r\n").endswith(mark)
             or below[:1] == [[]]
-            or (below[1:2] == [[]]
-            and len(below[0]) == 1)
+            or (below[1:2] == [[]] and len(below[0]) == 1)
         )
         wider = next((cells for cells in below if len(cells) > 1), None)
         if len(names) == 1 and set_apart and wider and is_header(wider):

@@ -17,7 +17,7 @@ GENERAL = vocabulary("""
     provider origin service server system api feed sync cache lookup fetch query search request operation
     processing served returned return match shard node replica region dependency sensor reading observation
     measurement output setting option config format page paging pagination link cursor http ret resp rsp
-    odata only very statistic stat metric
+    odata only very statistic stat metric aggregation computation calculation
 """)
 """Words that name no subject. A key made of these and one telling word speaks of the reply itself."""
 
@@ -25,6 +25,7 @@ _PAST = vocabulary("""
     history historical previous prev prior past old former original last before event log audit attempt
     retry timeline activity transition related similar suggestion alternative example
 """)
+_LATEST = vocabulary("known sync refresh fetch")
 _IDS = vocabulary("id uuid guid sid gid")
 
 
@@ -52,7 +53,9 @@ class Fact(NamedTuple):
 
 
 def is_past(words: Sequence[str]) -> bool:
-    return not _PAST.isdisjoint(words) and "known" not in words
+    if "last" in words and not _LATEST.isdisjoint(words):  # the last sync is what this reply came from
+        return False
+    return not _PAST.isdisjoint(words)
 
 
 def survey(

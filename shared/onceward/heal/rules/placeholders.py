@@ -20,7 +20,8 @@ _LIMITS = frozenset(
     sign * 2**bits + step for bits in (31, 32, 53, 63, 64) for sign, step in ((1, -1), (-1, 0))
 )
 _TEXTS = re.compile(
-    r"string|undefined|null|NULL|NaN|\[object Object\]|#REF!|[-?*•_]+|[xX]{3,}|\{\{.*\}\}|\$\{.*\}"
+    r"None|<[a-z_ ]+>|(Error|ERROR)\b:.*|\.\.\.|…|\+\d+ more|.*\ufffd.*"
+    r"|string|undefined|null|NULL|NaN|\[object Object\]|#REF!|[-?*•_]+|[xX]{3,}|\{\{.*\}\}|\$\{.*\}"
     r"|0{8}(-0{4}){3}-0{12}|(?i:#?n/a|tb[adc]|lorem ipsum.*|\W?(unknown|redacted|hidden|removed|deleted"
     r"|unavailable|not (available|set|found|provided)|placeholder)\W?)"
 )
@@ -53,6 +54,8 @@ def is_number(value: Any, name: tuple[str, ...], *, measured: bool) -> bool:
     if not number:
         return not _NEVER_ZERO.isdisjoint(name)
     if number in (999, 9999, 99999) and not is_money and not _CEILINGS.isdisjoint(name):
+        return True
+    if str(number).startswith("99999") and not str(number).strip("9.") and "." in str(number):
         return True
     if number == 255:
         return not {"percent", "pct", "battery", "humidity"}.isdisjoint(name)

@@ -16,14 +16,14 @@ from onceward.heal.rules.words import fold, terms, vocabulary
 _ERRORS = vocabulary("error err errno errcode errmsg errorcode fault exception failure problem")
 _SUCCESS = vocabulary("success succeeded successful ok")
 _GOOD = _SUCCESS | vocabulary("""
-    confirmed measured known passed sync
+    confirmed measured known passed sync ready finalized finished
     valid complete found fresh reliable accurate healthy final exact authoritative consistent trusted exist
     matched synced calibrated current usable reachable realtime
 """)
 # These are about data wherever they stand.
 _GRAVE = vocabulary("""
     error errored stale outdated degraded timeout timedout timed unreachable corrupt corrupted truncated
-    partial incomplete unreliable inconsistent throttled faulty malfunction outage overflow
+    partial incomplete unreliable inconsistent throttled faulty fault malfunction outage overflow
     overflowed saturated clamped
 """)
 _FAILED = vocabulary("""
@@ -38,7 +38,7 @@ _DOUBTFUL = vocabulary("""
     ambiguous mismatch conflict redacted masked suppressed withheld sampled capped clipped expired superseded
     obsolete deleted voided void retracted revoked reversed invalidated exceeded unsupported lagging
     inverted hidden substitute substituted nearest fuzzy guessed inferred predicted projected rounded stub
-    tentative tbd tba postponed tombstone example maintenance
+    draft restricted tentative tbd tba postponed tombstone example maintenance
     preview dry unsynced desynced
 """)
 _ENDED = vocabulary("cancelled canceled withdrawn")
@@ -50,6 +50,10 @@ _SOUND = vocabulary("synced synchronized calibrated reliable accurate fresh heal
 _NOT_READY = vocabulary(
     "computing calculating loading indexing syncing recalculating warming initializing calibrating"
 )
+_CHOSEN = vocabulary("""
+    requested selected select included returned expanded changed updated modified editable required available
+    sort sortable searchable filterable indexed verified custom read readonly locked
+""")
 _NEVER_GOOD = vocabulary("""
     stale outdated degraded placeholder fallback defaulted dummy mock mocked unreliable corrupt corrupted
     simulated synthetic
@@ -70,14 +74,14 @@ NOTES = _WARNINGS | vocabulary("""
 """)
 _PROSE = NOTES | vocabulary("description text comment title summary")
 _NOTE_BLOCKS = (NOTES | _STATUS) - {"detail", "info", "information"}
-_CHECKS = vocabulary("checksum signature run applied time date")
+_CHECKS = vocabulary("last refresh checksum signature run applied time date")
 _NEGATIONS = vocabulary("no not non without zero")
 _MOVED = re.compile(
     r"((superseded|replaced) by|(merged|moved|redirected|migrated) (in)?to|duplicate of)( \w+)?"
 )
 _AMENDED = vocabulary("correction errata erratum override overridden rescheduled redirect restatement")
 _SHORTFALL = vocabulary("coverage completeness confidence lag responded responding successful reporting")
-_SETTINGS = vocabulary("allow allowed can support on if max include ignore enable enabled last margin rate")
+_SETTINGS = vocabulary("allow allowed can support on if max include ignore enable enabled margin rate")
 _FINE = re.compile(r"0*|[12]0{2,5}|20[0-4]|ok|succe(ss|ssful|eded)|none|null|false|noerrors?|n/a|-")
 _TROUBLE = re.compile(
     r"\b(stale|out.?of.?date|outdated|partial(?! refund| pay)|incomplete|truncated|degraded|unavailable"
@@ -87,7 +91,9 @@ _TROUBLE = re.compile(
     r"|fell back|placeholder|dummy|mock|simulated|(sample|test|demo|cached|default|estimated) (data|values?"
     r"|results?|copy|response|rates?|prices?)|defaults|last.known|inaccurate|unreliable|omitted|offline|outage"
     r"|exceeded|superseded|corrupt\w*|do not (use|rely)|has expired"
-    r"|out of sync|data is delayed|only the first|may be (missing|wrong))\b"
+    r"|out of sync|data is delayed|try again|provisional|preliminary|illustrat\w+"
+    r"|(are|is an) (estimates?|approximate)|not yet (updated|synced|available|calculated)"
+    r"|only the first|may be (missing|wrong))\b"
 )
 _HARMLESS_PHRASE = re.compile(
     r"\b(no|without|0|zero) (\w+ )?(errors?|failures?|failed|outages?)|\berrors? (and|or) omissions"
@@ -154,7 +160,7 @@ def check(
         holder, words = fact.holder, fact.words
         if holder.past or not (_may_report(words, holder.name) or _is_verdict(fact)):
             continue
-        about = not holder.subject or not holder.subject.isdisjoint(ours)
+        about = holder.subject <= _CHECKS or not holder.subject.isdisjoint(ours)
         in_block = wrapper or not holder.near
         if not told and (
             _failure(fact, ours, about) or (about and _bad_code(fact, in_block) and not succeeded(holder))
@@ -186,7 +192,7 @@ _TELLING = (
         | _NEGATIONS
         | _AMENDED
         | _SHORTFALL
-        | vocabulary("by into to of age available live applied")
+        | vocabulary("by into to of age available live applied field")
     )
 )
 
@@ -280,8 +286,8 @@ def _state(fact: Fact, ours: frozenset[str]) -> tuple[str, ...]:
         return _state_words(value)
     if _STATES.isdisjoint(fact.words):  # as in `quality: {"price": "stale"}`
         return terms(value) if not _STATES.isdisjoint(fact.holder.name) and ours >= set(fact.words) else ()
-    subject = set(fact.words) - GENERAL - _STATES
-    if subject <= ours:
+    subject = set(fact.words) - GENERAL - _STATES - _CHECKS
+    if subject <= ours or fact.words[-1] in ("quality", "freshness", "validity"):
         return _state_words(value)
     # `pricing_status` may be "timeout", while `payment_status` may well be "partial".
     return tuple(word for word in terms(value) if word in _OF_ANYTHING)
@@ -312,6 +318,8 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
         if close and value is True and words[0] in ("need", "require") and not _RECHECK.isdisjoint(words):
             return True
         if holder.near and value is False and not negated and words[-1] in _SOUND - ours:
+            return True
+        if about and _lists_fields(fact, ours):
             return True
         if about and words == ("default", "applied") and value:
             return True
@@ -364,6 +372,15 @@ def _asked_of(key: str) -> list[str]:
     """For `sources_responded`: `sources_queried`, `sources_total` and so on."""
     answered = "responded|responding|successful|reporting"
     return [re.sub(answered, word, key) for word in ("total", "queried", "expected", "requested")]
+
+
+def _lists_fields(fact: Fact, ours: frozenset[str]) -> bool:
+    """As `locked_out_fields: ["price"]`: a reply seldom singles out a declared field to praise it."""
+    if not isinstance(fact.value, list) or "field" not in fact.words:
+        return False
+    said = {*fact.words} - GENERAL
+    names = (terms(item) for item in fact.value[:100] if isinstance(item, str))
+    return bool(said) and said.isdisjoint(_CHOSEN) and any(name and ours.issuperset(name) for name in names)
 
 
 def _lacks(fact: Fact, ours: frozenset[str]) -> bool:

@@ -20,7 +20,8 @@ LABELS = _UNIT | _CURRENCY | _ZONE | _DIGITS | _FACTOR | vocabulary("calendar si
 _NO_SUBJECT = GENERAL | LABELS
 _NO_SUBJECT |= vocabulary(
     "iso alpha numeric name symbol id time"
-    "  utc gmt place digit minor iana abbreviation local counted encoding notation representation"
+    "  utc gmt place digit minor iana abbreviation local"
+    " counted displayed converted shown quoted encoding notation representation"
 )
 _SCALES = {
     word: scale
@@ -36,7 +37,7 @@ _SCALES = {
     }.items()
     for word in vocabulary(spellings)
 }
-_PERIODIC = vocabulary("period interval frequency cycle per basis recurring")
+_PERIODIC = vocabulary("period interval frequency cycle per basis recurring billed charged paid")
 _PERIODS = {
     word: spellings.split()[0]
     for spellings in (
