@@ -70,7 +70,7 @@ def test_a_resume_that_names_nothing_passes_one_breakpoint_of_a_thread(store, t,
     with pytest.raises(Refused, match=f"--breakpoint {stop(app).id}"):
         app.resume("t")
     app.submit("g", {}, thread_id="t")
-    give(world, breakpoint=app.queries.detail("t").breakpoints[0].id)
+    give(world, breakpoint=stop(app).id)
     with pytest.raises(Refused, match="could be a repeat"):
         app.resume("t")
     assert give(world, frame=app.get("t").frame).breakpoints[0].next == ("c",)

@@ -102,7 +102,7 @@ class RunSummary:
     """Why it is dead, or why its step is being tried again."""
     next: tuple[str, ...]
     breakpoints: tuple[Breakpoint, ...]
-    """Those that it stands at. `resume(breakpoint=id)` passes one."""
+    """Those that hold it up, as with `interrupts`. `resume(breakpoint=id)` passes one."""
     steps: int
     metadata: dict[str, Any]
     group: str | None
@@ -214,7 +214,7 @@ def facts(thread: Thread, run: RunRecord) -> dict[str, Any]:
         "status": ("running" if head.run.status == "running" else "waiting") if queued else run.status,
         "error": failure and failure["message"],
         "next": tuple(run.cursor.next),
-        "breakpoints": tuple(run.open_breakpoints),
+        "breakpoints": tuple((head.run if queued else run).open_breakpoints),
         "steps": run.steps,
         "metadata": json.loads(run.metadata),
         "group": run.group,
