@@ -5,7 +5,6 @@ from msgspec.structs import replace
 from onceward.effects.call import EffectCall
 from onceward.effects.journal import Journal
 from onceward.effects.own_loops import CallSite
-from onceward.effects.tries import Try
 from onceward.stepping.running_subgraph import RunningSubgraph
 from onceward.workers.lease import Lease
 from tests.simulation.process import Process, Timer
@@ -39,7 +38,6 @@ REMOVALS = {
     "intent": (Journal, "intend", _intend_in_memory),
     "block": (EffectCall, "_doubt", _let_the_node_see),
     "own-loop": (CallSite, "repeats", lambda site, earlier: False),
-    "tries": (Try, "_rewind", lambda attempt: attempt.effects.clear() or set()),
     "inner-progress": (RunningSubgraph, "load", lambda subgraph: None),
     "timer": (Process, "later", lambda process, seconds, function: Timer(process, None)),
 }
