@@ -2,6 +2,7 @@
 
 import json
 from collections import Counter
+from contextlib import suppress
 
 from onceward import App
 from onceward.settings import Settings
@@ -21,6 +22,13 @@ class FakeClock(Clock):
 
     def sleep(self, seconds):
         self.time += seconds
+
+    def later(self, seconds, function):
+        def quietly():
+            with suppress(Killed):  # the timer's write may be the one at which the process ends
+                function()
+
+        return super().later(seconds, quietly)
 
 
 class Mailbox:
