@@ -254,6 +254,11 @@ def test_an_update_cannot_take_an_unfinished_run_back_over_an_effect(store):
         stopped.correct({"code": GOOD}, START)
 
 
+def test_an_update_as_the_node_before_cannot_drop_the_rest_of_the_run(store):
+    with pytest.raises(Refused, match="would end without ship"):
+        Stopped(store, SHAPES["goto"]()).correct({"code": GOOD}, "charge")
+
+
 def test_an_update_cannot_hand_a_finished_sends_work_to_another(store):
     stopped = Stopped(store, routed(nothing, each_code), {"codes": [BAD, "S2"]})
     with pytest.raises(Refused, match="in node ship, which could then happen twice"):

@@ -16,6 +16,7 @@ from onceward.runs.replacing import without_refused
 from onceward.runs.superseding import abandon, abandon_after
 from onceward.runs.thread import Change
 from onceward.state.codec import reading_for
+from onceward.state.snapshot import header_of
 from onceward.stepping import history
 from onceward.stepping.contract import Cursor
 from onceward.stepping.prepared_graph import PreparedGraph
@@ -46,6 +47,17 @@ def update_state(
     return _move(change, prepared, values, as_node, None)
 
 
+def _require_onward(change: Change, prepared: PreparedGraph, as_node: str | None, pending: list[str]) -> None:
+    """If a `Command` led from the node to the step in hand, its edges alone would end the run."""
+    header, builder = header_of(change.thread.state().snapshot), getattr(prepared.graph, "builder", None)
+    led_here = header and header.source == "loop" and as_node in header.ran and change.run.cursor.next
+    if led_here and not pending and not (builder and builder.branches.get(as_node)):
+        raise Refused(
+            f"no edge of node {as_node} leads on by itself, so the run would end without "
+            f"{', '.join(change.run.cursor.next)}: leave as_node out"
+        )
+
+
 def _move(
     change: Change, prepared: PreparedGraph, values: Any, as_node: str | None, checkpoint_id: str | None
 ) -> None:
@@ -60,6 +72,7 @@ def _move(
         edited = {name: data for name, data in {**base, **changes}.items() if data is not None}
         under_way = run.started and not run.finished
         if under_way:
+            _require_onward(change, prepared, as_node, pending)
             going_back.check_move(change, as_node, pending, edited)
     if checkpoint_id:
         abandon_after(change, base)

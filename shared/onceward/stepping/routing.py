@@ -126,8 +126,8 @@ class PendingSends:
                 new[index] = Send(send.node, arg, timeout=send.timeout)
         if not new:
             raise Refused(
-                f"the correction cannot reach node {self.sends[left[0]].node}: its input is in a Send that "
+                f"the input of node {self.sends[left[0]].node} cannot be corrected: it is in a Send that "
                 f"{', '.join(self._ran)} made, which holds no copy of {', '.join(map(repr, was))}. "
-                "Skip the node, or cancel the run and fork it from an earlier checkpoint"
+                "To change it, cancel the run and fork it from an earlier checkpoint"
             )
         return new
