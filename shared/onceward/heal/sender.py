@@ -8,8 +8,6 @@ from contextlib import nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from onceward.effects.arguments import Identity
-from onceward.effects.business_keys import ToolKey, key_mark, key_part
 from onceward.effects.model import read_key
 from onceward.effects.spec import EffectSpec
 from onceward.errors import Fatal
@@ -22,6 +20,7 @@ from onceward.storage.ports import KeyRange
 from onceward.util.bridge import Bridge
 
 if TYPE_CHECKING:
+    from onceward.effects.business_keys import ToolKey
     from onceward.effects.position import Position
 
 
@@ -63,7 +62,9 @@ class ChoiceSender:
                     return Choice("backup", source)
         return None
 
-    def _tool_key(self, chosen: str, arguments: Mapping[str, Any]) -> ToolKey:
+    def _tool_key(self, chosen: str, arguments: Mapping[str, Any]) -> "ToolKey":
+        from onceward.effects.business_keys import ToolKey, key_part  # it loads LangChain, as only a run has
+
         effects = {name: source for name, source in self.spec.sources.items() if source.effect}
         marks = {
             name: _key_mark(source, self._keywords(source, Choice("backup", name), arguments))
@@ -117,6 +118,9 @@ class ChoiceSender:
 
 def _key_mark(source: ToolSource, keywords: dict[str, Any]) -> bytes | None:
     """That of the business key which this effect would have, if it were called with these."""
+    from onceward.effects.arguments import Identity
+    from onceward.effects.business_keys import key_mark
+
     function, effect = source.function, cast(EffectSpec, source.effect)
     args: tuple[Any, ...] = ()
     while isinstance(function, partial):
