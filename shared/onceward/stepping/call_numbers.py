@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Mapping
 from datetime import datetime
+from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from langchain_core.messages import BaseMessage
 from onceward.effects.arguments import steady
 from onceward.effects.model import result_id
 from onceward.effects.position import Position, here
+from onceward.effects.tries import under_way
 from onceward.errors import Unstorable
 from onceward.graphs import event_loop
 from onceward.state.codec import fingerprint
@@ -83,6 +85,8 @@ def take_number(step: StepTasks, position: Position, kind: type[Record], marks: 
         else:
             number = next(n for n in count(turn) if n not in taken and n not in stored)
         taken.add(number)
+    for attempt in under_way.get():  # if it fails after an effect, the next try must find this call's work
+        attempt.give_back.append(partial(taken.discard, number))
     return number
 
 
