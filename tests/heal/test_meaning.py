@@ -7,10 +7,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from onceward.heal.rules import placeholders
 from tests.heal.carriers import Tracking, good
 from tests.heal.test_rules import KG, N, check, one, tracked
 
-DAYS = st.dates(date(1950, 1, 1), date(2099, 12, 31))
+DAYS = st.dates(date(1950, 1, 1), date(2099, 12, 30)).filter(lambda day: not placeholders.is_date(str(day)))
 WHOLE = ["%Y/%m/%d", "%Y.%m.%d", "%d %B %Y", "%b %d, %Y", "%a, %d %b %Y", "%Y年%m月%d日"]
 DOUBTFUL = ["%d/%m/%Y", "%m/%d/%Y", "%d.%m.%Y", "%m-%d-%Y", "%Y%m%d", "%d%m%Y", "%m%d%Y", "%a %d/%m/%Y"]
 DOUBTFUL += ["%d/%m/%y", "%y-%m-%d", "%y%m%d", "%d %b %y", "%d %B", "%B %Y", "%Y-%j", "%G-W%V"]
@@ -18,6 +19,7 @@ ZONES = st.integers(-12, 14).map(lambda hours: timezone(timedelta(hours=hours)))
 GRAMS = {"g": 1, "kg": 1000, "KG": 1000, "lb": 453.59237, "Pounds": 453.59237, "oz": 28.349523125}
 MARKS = st.sampled_from([(",", "."), (".", ","), (" ", ","), ("'", "."), ("", "."), ("", ",")])
 AMOUNTS = st.builds(lambda n, places: Decimal(n).scaleb(-places), st.integers(0, 10**8), st.integers(0, 4))
+AMOUNTS = AMOUNTS.filter(lambda amount: not placeholders.is_number(amount, (), measured=True))
 
 
 def spelled(amount, marks):
@@ -53,6 +55,8 @@ def test_numbers(amount, marks):
 def test_quantities(amount, marks, unit):
     for value in (f"{spelled(amount, marks)} {unit}", {"value": amount, "unit": unit}):
         verdict = one(KG, value)
+        if [problem.kind for problem in verdict.problems] == ["placeholder"]:
+            continue  # it may come to 65535 kg
         if isinstance(value, dict) or not verdict.problems:
             assert verdict.value.it == pytest.approx(float(amount) * GRAMS[unit] / 1000)
 

@@ -38,7 +38,7 @@ _DOUBTFUL = vocabulary("""
     ambiguous mismatch conflict redacted masked suppressed withheld sampled capped clipped expired superseded
     obsolete deleted voided void retracted revoked reversed invalidated exceeded unsupported lagging
     inverted hidden substitute substituted nearest fuzzy guessed inferred predicted projected rounded stub
-    draft restricted tentative tbd tba postponed tombstone example maintenance
+    restricted tentative tbd tba postponed tombstone example maintenance
     preview dry unsynced desynced
 """)
 _ENDED = vocabulary("cancelled canceled withdrawn")
