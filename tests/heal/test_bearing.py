@@ -187,6 +187,15 @@ def test_a_refusal_names_the_key_and_the_line_that_declares_it_harmless(schema, 
     assert Validator(schema, {}, [key[:-1], f"x.{key}"]).check(from_value(reply), {}).problems
 
 
+def test_a_schema_that_forbids_extras_passes_only_keys_that_were_declared_harmless():
+    schema = create_model("Closed", __config__={"extra": "forbid"}, sku=(str, ...), quantity=(int, ...))
+    validator = Validator(schema, {}, ["request_id", "data.url"])
+    reply = {"status": "ok", "request_id": "r", "data": {**HELD, "url": "/a"}}
+    assert validator.check(from_value(reply), {}).value.quantity == 3
+    for other, key in ({**reply, "veraltet": 1}, "veraltet"), ({**HELD, "einheit": "Kiste"}, "einheit"):
+        assert f"harmless=[{key!r}]" in validator.check(from_value(other), {}).problems[0].message
+
+
 def test_harmless_covers_what_is_under_a_key_and_takes_a_star():
     reply = {**HELD, "by_site": {"north": {"error": "down"}}, "debug": {"cache": {"stale": True}}}
     tool = onceward.healing(lambda: reply, schema=Stock, harmless=["by_site.*.error", "debug"])

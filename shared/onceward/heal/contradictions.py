@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Any
 
-from onceward.heal.rules import currencies, statements, units
+from onceward.heal.rules import currencies, statements, synonyms, units
 from onceward.heal.rules.facts import GENERAL, Fact, is_past
 from onceward.heal.rules.words import FILLER, terms, vocabulary
 from onceward.heal.shapes import NUMBERS, Field
@@ -17,9 +17,9 @@ _CLOCKS = vocabulary("utc gmt local epoch unix ts timestamp iso ms millis")
 _STATES = vocabulary("state status live current lifecycle")
 _OPPOSITE = vocabulary("out no non not")
 _REASSURING = vocabulary("""
-    verified confirmed valid final exact known available enabled visible public shown required editable locked
-    fixed guaranteed include included inclusive exclude taxable changed updated set tracked managed paid
-    negotiable alert ok current live refundable allowed
+    verified confirmed valid final exact known available enabled visible public shown required editable
+    locked fixed guaranteed include included inclusive exclude taxable changed updated set tracked managed
+    paid negotiable alert ok current live refundable allowed
 """)
 _ANTONYMS = {
     "closed": "open",
@@ -28,6 +28,11 @@ _ANTONYMS = {
     "offline": "online",
     "sold": "available",
 }
+_MANNERS = (("type",), ("mode",), ("basis",), ("kind",))
+_PLAIN = vocabulary("""
+    fixed flat standard regular normal actual exact absolute amount manual custom list retail sale base per
+    unit each one time recurring current period final measured gross net total cash
+""")
 _BOUNDS = vocabulary("gte gt lte lt min max least most bound approx")
 
 
@@ -50,6 +55,11 @@ def find(field: Field, value: Any, facts: Iterable[Fact]) -> Iterator[Fact]:
             negated = bool({*fact.words} & _OPPOSITE - own)  # `out_of_stock` says what `in_stock` denies
             names_it = {*fact.words} - _OPPOSITE - GENERAL == own - GENERAL
             differs = names_it and (negated or fact.words[:1] == ("is",)) and fact.value is (value is negated)
+        elif kind in NUMBERS and fact.words[-1:] in _MANNERS and isinstance(fact.value, str):
+            # A `deductible_type` may be "percent". Only the plainest leave the number as it is.
+            subject = {*fact.words[:-1]}
+            is_ours = bool(subject) and (subject == stem or subject <= {"figure", "amount", "total"})
+            differs = is_ours and not _PLAIN.union(own).issuperset(terms(fact.value))
         elif kind not in (*NUMBERS, "date", "datetime") or not stem <= {*fact.words}:
             continue
         elif rest := frozenset(fact.words) - own - {"is"}:
@@ -72,6 +82,11 @@ def _is_another_choice(field: Field, value: Any, fact: Fact, own: frozenset[str]
         or {*fact.holder.name} & {"request", "query", "filter"}
     ):
         return False
+    if fact.holder.near and {*fact.words} - own in ({"count"}, {"multiplier"}) and own < {*fact.words}:
+        return type(fact.value) is int and fact.value > 1  # every third month is not "month"
+    if fact.value is False and fact.holder.near:
+        denied = {*fact.words} - {"is", "in"}
+        return len(denied) == 1 and len(terms(str(value))) == 1 and denied <= synonyms.of(terms(str(value)))
     if fact.value is True and fact.holder.near:
         said = tuple(word for word in fact.words if word != "is")
     elif isinstance(fact.value, str) and (

@@ -19,6 +19,7 @@ _MONEY = vocabulary(
     " fare charge premium refund salary rent deposit tip discount payout pay"
 )
 _PLAIN_ENDS = vocabulary("min max avg mean sum net low high now used left due paid sold")
+_USUAL_RATIOS = (1, 10, 24, 60, 100, 1000, 3600, 60_000, 86_400, 10**6)
 _NOT_MONEY = vocabulary("rate percent pct count quantity weight point hour")
 _AMOUNTS = vocabulary("value amount quantity qty")
 
@@ -88,7 +89,8 @@ class Quantity:
     def _currency(self) -> str | None:
         """For an amount of money with no unit of its own, the currency that the reply gives it."""
         is_rent = "rate" in self.words and bool(statements.period_in(terms(self.name)))
-        if not (self.shape.whole or is_rent or (self.words & _MONEY and not self.words & _NOT_MONEY)):
+        is_amount = self.shape.whole or is_rent or (self.words & _MONEY and not self.words & _NOT_MONEY)
+        if not is_amount and (self.shape.kind != "decimal" or self.words & _NOT_MONEY):
             return None
         said = [
             statement
@@ -103,7 +105,7 @@ class Quantity:
         codes = {it.meaning for it in self._said("currency")[0]} & currencies.CODES
         if self.shape.whole == "minor" and len(codes) != 1:
             raise Unreadable("unit_mismatch", "minor units need one currency, and the reply gives none")
-        takes_it = self.shape.whole or (self.shape.kind != "int" and not self.scale)
+        takes_it = self.shape.whole or (is_amount and self.shape.kind != "int" and not self.scale)
         return codes.pop() if len(codes) == 1 and takes_it else None
 
     def _check_twins(self, number: Decimal, given: dict[str, Any], own: str) -> None:
@@ -117,7 +119,13 @@ class Quantity:
                     else units.readings(value, str(self.unit), [units.Named(named)] if named else [])
                 )
             except Unreadable:
-                continue
+                # With no unit, it must at least be the same amount in a larger or a smaller one.
+                if named or type(value) not in (int, float, Decimal) or not number or not value:
+                    continue
+                ratio = Decimal(str(value)) / number
+                if any(abs(max(ratio, 1 / ratio) / usual - 1) < 0.02 for usual in _USUAL_RATIOS):
+                    continue
+                twins = [units.Reading(Decimal(str(value)), Decimal(0), False)]
             slack = Decimal(1).scaleb(int(number.as_tuple().exponent)) + abs(number) / 100
             if any(abs(twin.amount - number) > slack + 2 * twin.slack for twin in twins):
                 record = self.scopes[-1].record or {}

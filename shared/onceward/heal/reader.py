@@ -8,15 +8,15 @@ from typing import Any
 
 import msgspec
 
-from onceward.heal import contradictions, moments, rivals, unwrapping
+from onceward.heal import crosschecks, moments, unwrapping
 from onceward.heal.quantities import Quantity, fit, is_valid
 from onceward.heal.results import Problem, Repair, shorten
-from onceward.heal.rules import currencies, paging, placeholders, reports, units, words
-from onceward.heal.rules.facts import Fact, Harmless, survey
+from onceward.heal.rules import paging, reports, units, words
+from onceward.heal.rules.facts import Harmless, survey
 from onceward.heal.rules.words import fold, terms
 from onceward.heal.scope import Scope
 from onceward.heal.shapes import NUMBERS, Field, Shape
-from onceward.util.reading import Unreadable, dates, narrow, numbers
+from onceward.util.reading import Unreadable, narrow, numbers
 
 Path = tuple[str | int, ...]
 
@@ -143,6 +143,13 @@ class ReplyReader:
         near = {id(envelope) for _, envelope in found.trail}
         facts = survey(wrapper, skip=found.records, near=near)
         reports.check(facts, shape.akin, self.harmless, wrapper=True, told=False)
+        for fact in facts if shape.closed else ():
+            if (
+                fact.holder.near
+                and fold(fact.key) not in shape.folded
+                and not reports.is_own_status(fact.key, fact.value)
+            ):
+                self.harmless.refuse("shape", fact, "stands beside a record whose schema forbids extra keys")
         if found.listed is not None:
             name = frozenset(word for key, _ in found.trail for word in terms(key))
             for fact in paging.signs_of_more(facts, name, found.listed, wrapper=True):
@@ -224,10 +231,17 @@ class ReplyReader:
             try:
                 used.update(self._field(field, record, found, strangers, read, here))
                 if (facts or around) and not shape.reshapes:
-                    self._check_rivals(shape, field, record, found, read, around)
+                    crosschecks.check(shape, field, record, found, read, around, self.scopes, self.harmless)
             except Unreadable as error:
                 self._refuse(error, here, record[found[0]] if found else strangers)
         left = {key: entry for key, entry in strangers.items() if key not in used}
+        if shape.closed:
+            for key in left:
+                if not self.harmless.covers(original, key):
+                    raise self.harmless.doubt(
+                        "shape", original, key, "is not in the schema, which forbids extra keys"
+                    )
+            return read
         return {**_untouched(shape, left), **read} if shape.keeps_extras else read
 
     def _field(
@@ -258,47 +272,11 @@ class ReplyReader:
             read[name] = self._number(field.shape, field.unit, given, own, path)
         else:
             read[name] = self.read(field.shape, given[keys[0]], path)
-        if own is not None and _is_placeholder(field, read[name]):
+        if own is not None and crosschecks.is_placeholder(field, read[name]):
             holder = self.scopes[-1].record or record
             if not self.harmless.covers(holder, own):
                 raise self.harmless.doubt("placeholder", holder, own, "holds a placeholder for no value")
         return [*given]
-
-    def _check_rivals(
-        self,
-        shape: Shape,
-        field: Field,
-        record: dict[str, Any],
-        keys: list[str],
-        read: dict[str, Any],
-        around: list[Fact],
-    ) -> None:
-        """Raises if an undeclared key may hold the field's real value, or says that its list goes on."""
-        scope, refuse = self.scopes[-1], self.harmless.refuse
-        if not keys:
-            if not field.required and read.keys().isdisjoint((*field.keys, *field.roots)):
-                for facts, loosely in (scope.facts, True), (around, False):
-                    for fact in rivals.may_hold(field, facts, loosely=loosely):
-                        refuse("renamed_field", fact, "may hold this field, which is absent")
-            return
-        value = record[keys[0]]
-        if value is None:
-            for fact in rivals.moved(field, scope.facts):
-                refuse("renamed_field", fact, "may hold this field, which is null")
-        if field.shape.kind == "list" and isinstance(value, list) and not shape.is_page:
-            name, wraps = frozenset(terms(keys[0])), len(shape.fields) == 1
-            facts = [*scope.facts, *around]
-            if field.shape.parts[0].kind != "record" and not wraps:  # a record's `tags` are not what is paged
-                facts = [fact for fact in facts if name & {*fact.words, *fact.holder.name}]
-            for fact in paging.signs_of_more(facts, name, len(value), wrapper=wraps):
-                refuse("doubtful_data", fact, "says that there is more than the reply holds")
-        elif not isinstance(value, dict | list):
-            wrappers = [each for each in self.scopes[-2:-1] if each.record is None and around]
-            for fact in (fact for each in (scope, *wrappers) for fact in each.corrections):
-                if rivals.overrides(field, value, fact):
-                    refuse("doubtful_data", fact, "may correct this field")
-            for fact in contradictions.find(field, read.get(field.keys[0], value), scope.facts):
-                refuse("doubtful_data", fact, "contradicts or qualifies this field")
 
     def _unwrap(self, shape: Shape, value: Any, path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
         """The record as it is in the reply, and with the fields that its envelopes hold for it."""
@@ -350,34 +328,6 @@ def _is_one_item(item: Shape, value: Any) -> bool:
             each.kind == "record" and unwrapping.is_record(each, value) for each in (item, *item.parts)
         )
     return value is not None and (item.kind == "bool" or not isinstance(value, bool))
-
-
-def _is_placeholder(field: Field, value: Any) -> bool:
-    shape, name = field.shape, terms(field.name)
-    if shape.kind == "list":
-        shape, values = shape.parts[0], value if isinstance(value, list) else []
-    else:
-        values = [value]
-    if days := [each for each in (shape, *shape.parts) if each.kind in ("date", "datetime")]:
-        texts = (each for each in values if isinstance(each, str) and dates.ISO_DATE.match(each))
-        return any(placeholders.is_date(text) and text[:10] not in days[0].bounds for text in texts)
-    if shape.kind == "str":
-        if (
-            value == ""
-            and field.shape is shape
-            and field.required
-            and not shape.nullable
-            and placeholders.is_text("-", name)
-        ):
-            return True
-        return any(isinstance(each, str) and placeholders.is_text(each, name) for each in values)
-    measured = bool(field.unit) and field.unit not in currencies.CODES
-    return shape.kind in NUMBERS and any(
-        is_valid(shape, each)
-        and placeholders.is_number(each, name, measured=measured)
-        and not any(Decimal(bound) == Decimal(each) for bound in shape.bounds)
-        for each in values
-    )
 
 
 def _spells(shape: Shape, value: Any, asked: str) -> bool:

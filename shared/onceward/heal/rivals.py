@@ -13,8 +13,8 @@ from onceward.heal.shapes import NUMBERS, Field
 from onceward.util.reading import dates, numbers
 
 _CORRECTED = vocabulary("""
-    corrected correction revised revision amended amendment override overridden restated rescheduled adjusted
-    new updated actual true current latest effective change changed
+    corrected correction revised revision amended amendment override overridden restated rescheduled
+    adjusted new updated actual true current latest effective change changed
 """)
 _RESTATING = vocabulary("meta summary detail data result current latest live extra attribute")
 _OF_THE_REPLY = (GENERAL | FILLER) - {"amount"} | vocabulary(
@@ -30,9 +30,10 @@ _BOOKKEEPING = vocabulary("""
     refreshed processed
 """)
 _BESIDE = reports.NOTES | vocabulary("link error permission scope meta limit quota token header")
-_TO_COME = vocabulary(
-    "due next expire expiry expiration until deadline expected estimated scheduled planned promised"
-)
+_TO_COME = vocabulary("""
+    due next renew renewal expire expiry expiration until deadline expected estimated scheduled planned
+    promised
+""")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./-]\d\d?[./-]\d{4}|(\d\d? \w{3,9}|\w{3,9} \d\d?,) \d{4}")
 _LOOKS = {"email": re.compile(r"[^@\s]+@[^@\s]+"), "phone": re.compile(r"\+\d[\d ()-]{7,}")}
 
@@ -207,6 +208,8 @@ def overrides(field: Field, value: Any, fact: Fact) -> bool:
     if _NO_DATA.fullmatch(" ".join(fact.words)):
         return field.shape.kind in NUMBERS and bool(value) and same(value, fact.value)
     own = set(terms(field.name))
+    if not fact.holder.subject <= _CORRECTED | own and not _CORRECTED.isdisjoint(fact.holder.name):
+        return False  # a `latest_invoice` is another thing, and a `scheduled_change` is still to come
     if not _may_correct(fact.words, fact.holder.name):
         return set(fact.words) == own and not own <= _OF_THE_REPLY and not same(value, fact.value)
     rest = set(fact.words) - _CORRECTED - (GENERAL - own)

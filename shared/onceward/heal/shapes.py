@@ -34,6 +34,8 @@ class Shape:
     """A list's or a map's item, a tuple's items, or a union's members."""
     fields: list["Field"] = field(default_factory=list)
     keeps_extras: bool = False
+    closed: bool = False
+    """It forbids extra keys, so each key that is not declared harmless refuses the reply."""
     reshapes: bool = False
     """The schema's own code sees this record first, and may find its fields anywhere."""
 
@@ -163,7 +165,8 @@ class _Builder:
         if "fields" in core:
             shape.kind, shape.fields = "record", self._fields(core, config)
             extras = core.get("extra_behavior") or config.get("extra_fields_behavior")
-            shape.keeps_extras = shape.reshapes or extras in ("allow", "forbid")
+            shape.keeps_extras = shape.reshapes or extras == "allow"
+            shape.closed = extras == "forbid" and not shape.reshapes
         elif kind in _LEAVES:
             shape.kind = kind
         elif kind in ("literal", "enum"):

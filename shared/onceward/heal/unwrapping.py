@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from onceward.heal.rules import envelopes, reports, units
+from onceward.heal.rules import envelopes, reports, signs, units
 from onceward.heal.rules.envelopes import Trail
 from onceward.heal.rules.facts import GENERAL, Fact, Harmless
 from onceward.heal.rules.words import fold, terms, vocabulary
@@ -11,7 +11,7 @@ from onceward.heal.shapes import Field, Shape
 from onceward.util.reading import Unreadable
 
 _ITS_OWN = vocabulary("id type object kind created timestamp version")
-_BESIDE_THE_DATA = reports.NOTES | vocabulary("link meta metadata included error")
+_BESIDE_THE_DATA = signs.NOTES | vocabulary("link meta metadata included error")
 
 
 class Found(NamedTuple):

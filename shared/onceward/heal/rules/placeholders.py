@@ -32,7 +32,7 @@ _NEVER_NEGATIVE = vocabulary("""
 _SIGNED = vocabulary("temp temperature c f change delta offset delay difference adjustment balance growth")
 _MONEY = vocabulary("amount total balance price cent fee cost")
 _CEILINGS = vocabulary("max maximum capacity limit age rank")
-_NEVER_ZERO = vocabulary("duration weight length width height")
+_NEVER_ZERO = vocabulary("duration weight length width height bpm pulse")
 _TEXT_IS_FREE = vocabulary(
     "title subject description note comment text body message content status state type reason last"
 )
@@ -50,7 +50,7 @@ def is_number(value: Any, name: tuple[str, ...], *, measured: bool) -> bool:
         return number == -1 or "price" not in name  # a discount is a line with a negative price
     is_money = not measured and not _MONEY.isdisjoint(name)
     if number == -1:
-        return not is_money and _SIGNED.isdisjoint(name) and (measured or type(value) is int)
+        return not is_money and _SIGNED.isdisjoint(name) and (measured or type(value) is not float)
     if not number:
         return not _NEVER_ZERO.isdisjoint(name)
     if number in (999, 9999, 99999) and not is_money and not _CEILINGS.isdisjoint(name):

@@ -10,112 +10,23 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
+from onceward.heal.rules import signs
 from onceward.heal.rules.facts import GENERAL, Fact, Harmless, Holder, is_past
 from onceward.heal.rules.words import fold, terms, vocabulary
 
-_ERRORS = vocabulary("error err errno errcode errmsg errorcode fault exception failure problem")
-_SUCCESS = vocabulary("success succeeded successful ok")
-_GOOD = _SUCCESS | vocabulary("""
-    confirmed measured known passed sync ready finalized finished
-    valid complete found fresh reliable accurate healthy final exact authoritative consistent trusted exist
-    matched synced calibrated current usable reachable realtime
-""")
-# These are about data wherever they stand.
-_GRAVE = vocabulary("""
-    error errored stale outdated degraded timeout timedout timed unreachable corrupt corrupted truncated
-    partial incomplete unreliable inconsistent throttled faulty fault malfunction outage overflow
-    overflowed saturated clamped
-""")
-_FAILED = vocabulary("""
-    fail failed failure fault exception fatal nok ko denied declined rejected refused unauthorized forbidden
-    unsuccessful aborted notfound invalid
-""")
-# These may be the ordinary state of some other thing in the reply.
-_DOUBTFUL = vocabulary("""
-    unavailable missing omitted skipped suspect bad offline down disconnected fallback placeholder dummy mock
-    mocked fake synthetic simulated sandbox defaulted estimate estimated approximate approximated approx
-    provisional preliminary imputed interpolated extrapolated indicative unverified unconfirmed uncalibrated
-    ambiguous mismatch conflict redacted masked suppressed withheld sampled capped clipped expired superseded
-    obsolete deleted voided void retracted revoked reversed invalidated exceeded unsupported lagging
-    inverted hidden substitute substituted nearest fuzzy guessed inferred predicted projected rounded stub
-    restricted tentative tbd tba postponed tombstone example maintenance
-    preview dry unsynced desynced
-""")
-_ENDED = vocabulary("cancelled canceled withdrawn")
-_LEFT_OUT = vocabulary("missing unreachable unavailable omitted stale")
-_RECHECK = vocabulary(
-    "recheck refresh revalidation revalidate resync recalculation reprice repricing calibration"
-)
-_SOUND = vocabulary("synced synchronized calibrated reliable accurate fresh healthy trusted valid ok")
-_NOT_READY = vocabulary(
-    "computing calculating loading indexing syncing recalculating warming initializing calibrating"
-)
-_CHOSEN = vocabulary("""
-    requested selected select included returned expanded changed updated modified editable required available
-    sort sortable searchable filterable indexed verified custom read readonly locked
-""")
-_NEVER_GOOD = vocabulary("""
-    stale outdated degraded placeholder fallback defaulted dummy mock mocked unreliable corrupt corrupted
-    simulated synthetic
-""")
-_BAD_FLAGS = _GRAVE | _FAILED | _DOUBTFUL | _ENDED | vocabulary("test demo sample limited unknown")
-_OF_ANYTHING = _GRAVE - {"partial", "incomplete", "error"} | _NOT_READY | {"expired", "invalid"}
-_UNFINISHED = vocabulary("pending processing queued progress running unknown warning warn maintenance retry")
-_STATES = vocabulary("""
-    status state result outcome code quality qc health freshness severity level flag validity ack condition
-    mode source type completeness accuracy confidence reliability cache integrity environment match
-""")
-_STATUS = vocabulary("status state result outcome ack")
-_CODES = vocabulary("code status result ret rc cod retcode")
-_WARNINGS = vocabulary("warning warn caveat")
-NOTES = _WARNINGS | vocabulary("""
-    message msg note notice notification info information detail reason remark disclaimer hint advisory
-    footnote issue alert banner
-""")
-_PROSE = NOTES | vocabulary("description text comment title summary")
-_NOTE_BLOCKS = (NOTES | _STATUS) - {"detail", "info", "information"}
-_CHECKS = vocabulary("last refresh checksum signature run applied time date")
-_NEGATIONS = vocabulary("no not non without zero")
-_MOVED = re.compile(
-    r"((superseded|replaced) by|(merged|moved|redirected|migrated) (in)?to|duplicate of)( \w+)?"
-)
-_AMENDED = vocabulary("correction errata erratum override overridden rescheduled redirect restatement")
-_SHORTFALL = vocabulary("coverage completeness confidence lag responded responding successful reporting")
-_SETTINGS = vocabulary("allow allowed can support on if max include ignore enable enabled margin rate")
-_FINE = re.compile(r"0*|[12]0{2,5}|20[0-4]|ok|succe(ss|ssful|eded)|none|null|false|noerrors?|n/a|-")
-_TROUBLE = re.compile(
-    r"\b(stale|out.?of.?date|outdated|partial(?! refund| pay)|incomplete|truncated|degraded|unavailable"
-    r"|unreachable|timed? ?out|fail(ed|ure|ing)|errors?|invalid|unable to|could ?n.t|could not|cannot be"
-    r"|did not respond|not (be )?(found|available|valid|current|accurate|reliable|final|included|responding"
-    r"|verified|supported|applied|recogni[sz]ed|up.to.date)|no (data|results?|match|records?)|fall(ing )?back"
-    r"|fell back|placeholder|dummy|mock|simulated|(sample|test|demo|cached|default|estimated) (data|values?"
-    r"|results?|copy|response|rates?|prices?)|defaults|last.known|inaccurate|unreliable|omitted|offline|outage"
-    r"|exceeded|superseded|corrupt\w*|do not (use|rely)|has expired"
-    r"|out of sync|data is delayed|try again|provisional|preliminary|illustrat\w+"
-    r"|(are|is an) (estimates?|approximate)|not yet (updated|synced|available|calculated)"
-    r"|only the first|may be (missing|wrong))\b"
-)
-_HARMLESS_PHRASE = re.compile(
-    r"\b(no|without|0|zero) (\w+ )?(errors?|failures?|failed|outages?)|\berrors? (and|or) omissions"
-    r"|\b(will|scheduled|planned|upcoming)\b[^.;]{0,200}"
-)
-_HOUSEKEEPING = re.compile(
-    r"deprecat|sunset|retire|end.of.life|upgrade|migrat|(new|newer|api) version|will be|scheduled|planned"
-    r"|upcoming|rate.?limit|quota|credits|api.key|token expires|beta|terms|attribution|test mode|charset"
-)
-_OF_DATA = re.compile(r"data|values?|results?|figures?|readings?|cache|upstream|stale|placeholder|defaults")
-_LIFETIMES = ("ttl", "max_age", "maxAge", "ttl_seconds", "max_age_seconds", "ttlSeconds", "maxAgeSeconds")
 _LONGEST_TEXT = 2000
 
 
 def is_fine(value: Any) -> bool:
-    return type(value) in (str, int) and bool(_FINE.fullmatch(fold(str(value))))
+    return type(value) in (str, int) and bool(signs.FINE.fullmatch(fold(str(value))))
 
 
 def is_own_status(key: str, value: Any) -> bool:
     """An envelope's "status": "ok", which is not the record's status."""
     words = terms(key)
-    return (value is True or is_fine(value)) and not _CODES.isdisjoint(words) and GENERAL.issuperset(words)
+    return (
+        (value is True or is_fine(value)) and not signs.CODES.isdisjoint(words) and GENERAL.issuperset(words)
+    )
 
 
 def truth(value: Any) -> bool | None:
@@ -128,15 +39,17 @@ def truth(value: Any) -> bool | None:
 def tells_of_failure(key: str, value: Any) -> bool:
     """Whether a declared field itself hands the failure to the caller, as `status: "declined"` does."""
     words = terms(key)
-    if not _ERRORS.isdisjoint(words):
+    if not signs.ERRORS.isdisjoint(words):
         return _says_something(value)
-    if not _GOOD.isdisjoint(words):
+    if not signs.GOOD.isdisjoint(words):
         return value is False
-    return any(word in _FAILED or word in _ENDED or word == "error" for word in state_in(key, value))
+    return any(
+        word in signs.FAILED or word in signs.ENDED or word == "error" for word in state_in(key, value)
+    )
 
 
 def state_in(key: str, value: Any) -> tuple[str, ...]:
-    return terms(value) if isinstance(value, str) and not _STATUS.isdisjoint(terms(key)) else ()
+    return terms(value) if isinstance(value, str) and not signs.STATUS.isdisjoint(terms(key)) else ()
 
 
 def check(
@@ -160,7 +73,7 @@ def check(
         holder, words = fact.holder, fact.words
         if holder.past or not (_may_report(words, holder.name) or _is_verdict(fact)):
             continue
-        about = holder.subject <= _CHECKS or not holder.subject.isdisjoint(ours)
+        about = holder.subject <= signs.CHECKS or not holder.subject.isdisjoint(ours)
         in_block = wrapper or not holder.near
         if not told and (
             _failure(fact, ours, about) or (about and _bad_code(fact, in_block) and not succeeded(holder))
@@ -168,7 +81,7 @@ def check(
             harmless.refuse("error_body", fact, "reports a failure")
         elif _doubtful(fact, ours, about, in_block):
             harmless.refuse("doubtful_data", fact, "reports partial, stale or invalid data")
-        elif (
+        elif (not told and not holder.entity and _is_long_bad_result(fact)) or (
             about
             and not told
             and (
@@ -180,18 +93,18 @@ def check(
 
 
 _TELLING = (
-    _RECHECK
-    | _SOUND
+    signs.RECHECK
+    | signs.SOUND
     | (
-        _ERRORS
-        | _GOOD
-        | _BAD_FLAGS
-        | _STATES
-        | _CODES
-        | _PROSE
-        | _NEGATIONS
-        | _AMENDED
-        | _SHORTFALL
+        signs.ERRORS
+        | signs.GOOD
+        | signs.BAD_FLAGS
+        | signs.STATES
+        | signs.CODES
+        | signs.PROSE
+        | signs.NEGATIONS
+        | signs.AMENDED
+        | signs.SHORTFALL
         | vocabulary("by into to of age available live applied field")
     )
 )
@@ -200,7 +113,7 @@ _TELLING = (
 @lru_cache(4096)
 def _may_report(words: tuple[str, ...], under: tuple[str, ...]) -> bool:
     """Most keys hold none of the words that the rules below look for."""
-    return not (_TELLING.isdisjoint(words) and _STATES.isdisjoint(under)) and not is_past(words)
+    return not (_TELLING.isdisjoint(words) and signs.STATES.isdisjoint(under)) and not is_past(words)
 
 
 def _is_verdict(fact: Fact) -> bool:
@@ -208,9 +121,13 @@ def _is_verdict(fact: Fact) -> bool:
     value, holder = fact.value, fact.holder
     if type(value) is not str or len(value) > 24 or holder.subject or not (said := _state_words(value)):
         return False
-    if is_past(fact.words) or not _SETTINGS.isdisjoint((*fact.words, *holder.name)):
+    if is_past(fact.words) or not signs.SETTINGS.isdisjoint((*fact.words, *holder.name)):
         return False
-    bad = _NEVER_GOOD if holder.near else _GRAVE | _FAILED | {"unavailable", "expired", "down", "offline"}
+    bad = (
+        signs.NEVER_GOOD
+        if holder.near
+        else signs.GRAVE | signs.FAILED | {"unavailable", "expired", "down", "offline"}
+    )
     return not bad.isdisjoint(said) and (bad | GENERAL).issuperset(said)
 
 
@@ -227,41 +144,46 @@ def _state_words(text: str) -> tuple[str, ...]:
 
 def _reports_success(key: str, value: Any) -> bool:
     words = terms(key)
-    if not _SUCCESS.isdisjoint(words):
+    if not signs.SUCCESS.isdisjoint(words):
         return truth(value) is True
-    if not GENERAL.issuperset(words) or (_CODES | NOTES | _STATUS).isdisjoint(words):
+    if not GENERAL.issuperset(words) or (signs.CODES | signs.NOTES | signs.STATUS).isdisjoint(words):
         return False
     return bool(value or value == 0) and value is not False and is_fine(value)
 
 
 def _names(words: Iterable[str], telling: frozenset[str], ours: frozenset[str]) -> bool:
     """Whether the key is one of the telling words, said of the reply or of a declared field."""
-    rest = set(words) - GENERAL - telling - _NEGATIONS - _CHECKS
+    rest = set(words) - GENERAL - telling - signs.NEGATIONS - signs.CHECKS
     return any(word in telling and word not in ours for word in words) and rest <= ours
 
 
 def _failure(fact: Fact, ours: frozenset[str], about: bool) -> bool:
     words, value = fact.words, fact.value
-    if not _ERRORS.isdisjoint(words) and _SETTINGS.isdisjoint(words):
-        subject = set(words) - GENERAL - _ERRORS - ours
-        if not _NEGATIONS.isdisjoint(words):
+    if not signs.ERRORS.isdisjoint(words) and signs.SETTINGS.isdisjoint(words):
+        subject = set(words) - GENERAL - signs.ERRORS - ours
+        if not signs.NEGATIONS.isdisjoint(words):
             return value is False
         # `error_rate` and `login_failures` are measurements, and `error_url` is a setting.
-        final = words[-1] in _ERRORS or (words[-1] in GENERAL and words[-1] != "link")
+        final = words[-1] in signs.ERRORS or (words[-1] in GENERAL and words[-1] != "link")
         return _says_something(value) and (not subject or (final and not _is_number(value)))
-    if _names(words, _SUCCESS, ours - _SUCCESS):
+    if _names(words, signs.SUCCESS, ours - signs.SUCCESS):
         return truth(value) is False and (
             value is False or not {"count", "shard"} & {*words, *fact.holder.name}
         )
     said = _state(fact, ours)
-    if "error" in said or (not _FAILED.isdisjoint(said) and (about or not fact.holder.entity)):
-        return _NEGATIONS.isdisjoint(said)
-    return about and bool(said) and said[0] in _NEGATIONS and not (_GOOD | GENERAL).isdisjoint(said[1:])
+    if "error" in said or (not signs.FAILED.isdisjoint(said) and (about or not fact.holder.entity)):
+        return signs.NEGATIONS.isdisjoint(said)
+    return (
+        about
+        and bool(said)
+        and said[0] in signs.NEGATIONS
+        and not (signs.GOOD | GENERAL).isdisjoint(said[1:])
+    )
 
 
 def _bad_code(fact: Fact, in_block: bool) -> bool:
     words, text = fact.words, str(fact.value) if type(fact.value) in (str, int) else ""
-    if _CODES.isdisjoint(words) or not (GENERAL | _CODES).issuperset(words) or "count" in words:
+    if signs.CODES.isdisjoint(words) or not (GENERAL | signs.CODES).issuperset(words) or "count" in words:
         return False
     if words in (("status", "code"), ("result", "code")) and re.fullmatch(r"E(RR)?[-_]?\d+", text):
         return True
@@ -272,7 +194,7 @@ def _bad_code(fact: Fact, in_block: bool) -> bool:
     explained = "message" in fact.holder.content or "msg" in fact.holder.content
     if re.fullmatch(r"[45]\d\d|206|207|-\d+", text):
         return in_block or explained or words != ("code",)
-    return (explained or (in_block and words[-1] != "result" and text != "1")) and words[-1] in _CODES
+    return (explained or (in_block and words[-1] != "result" and text != "1")) and words[-1] in signs.CODES
 
 
 def _state(fact: Fact, ours: frozenset[str]) -> tuple[str, ...]:
@@ -284,13 +206,15 @@ def _state(fact: Fact, ours: frozenset[str]) -> tuple[str, ...]:
         return ()
     if _is_verdict(fact):
         return _state_words(value)
-    if _STATES.isdisjoint(fact.words):  # as in `quality: {"price": "stale"}`
-        return terms(value) if not _STATES.isdisjoint(fact.holder.name) and ours >= set(fact.words) else ()
-    subject = set(fact.words) - GENERAL - _STATES - _CHECKS
+    if signs.STATES.isdisjoint(fact.words):  # as in `quality: {"price": "stale"}`
+        return (
+            terms(value) if not signs.STATES.isdisjoint(fact.holder.name) and ours >= set(fact.words) else ()
+        )
+    subject = set(fact.words) - GENERAL - signs.STATES - signs.CHECKS
     if subject <= ours or fact.words[-1] in ("quality", "freshness", "validity"):
         return _state_words(value)
     # `pricing_status` may be "timeout", while `payment_status` may well be "partial".
-    return tuple(word for word in terms(value) if word in _OF_ANYTHING)
+    return tuple(word for word in terms(value) if word in signs.OF_ANYTHING)
 
 
 def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> bool:
@@ -298,52 +222,61 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
     close = about or not holder.entity
     if about and (_falls_short(fact, ours) or _lacks(fact, ours)):
         return True
-    if about and _names(words, _AMENDED, ours) and "count" not in words and _says_something(value):
+    if about and _names(words, signs.AMENDED, ours) and "count" not in words and _says_something(value):
         return truth(value) is None
     if about and "age" in words and "max" not in words and _is_number(value):
-        limits = (holder.content.get(key) for key in _LIFETIMES)
+        limits = (holder.content.get(key) for key in signs.LIFETIMES)
         return any(_is_number(limit) and value > limit for limit in limits if limit is not None)
-    if (_SETTINGS - {"rate"}).isdisjoint((*words, *holder.name)):
-        negated = not _NEGATIONS.isdisjoint(words)
-        if _names(words, _BAD_FLAGS if about else _GRAVE | _FAILED if close else _GRAVE, ours):
-            counted = type(value) is int and value > 0 and not (_GRAVE | _FAILED).isdisjoint(words)
+    if (signs.SETTINGS - {"rate"}).isdisjoint((*words, *holder.name)):
+        negated = not signs.NEGATIONS.isdisjoint(words)
+        if _names(
+            words, signs.BAD_FLAGS if about else signs.GRAVE | signs.FAILED if close else signs.GRAVE, ours
+        ):
+            counted = type(value) is int and value > 0 and not (signs.GRAVE | signs.FAILED).isdisjoint(words)
             counted = counted and "timeout" not in words
             listed = isinstance(value, list) and bool(value) and (about and "sample" not in words)
             dated = isinstance(value, str) and words[0] in ("stale", "deleted", "voided", "superseded")
             dated = dated and bool(value) and truth(value) is None and words != ("stale", "at")
             if not negated and (truth(value) is True or (counted and about) or listed or dated):
                 return True
-        if about and isinstance(value, list) and value and _LEFT_OUT.intersection(words) and not negated:
+        if about and isinstance(value, list) and value and signs.LEFT_OUT.intersection(words) and not negated:
             return True
-        if close and value is True and words[0] in ("need", "require") and not _RECHECK.isdisjoint(words):
+        if (
+            close
+            and value is True
+            and words[0] in ("need", "require")
+            and not signs.RECHECK.isdisjoint(words)
+        ):
             return True
-        if holder.near and value is False and not negated and words[-1] in _SOUND - ours:
+        if holder.near and value is False and not negated and words[-1] in signs.SOUND - ours:
             return True
         if about and _lists_fields(fact, ours):
             return True
         if about and words == ("default", "applied") and value:
             return True
-        if about and value is True and not negated and not (_NEVER_GOOD - ours).isdisjoint(words):
+        if about and value is True and not negated and not (signs.NEVER_GOOD - ours).isdisjoint(words):
             return True
-        if close and _names(words, _GOOD, ours) and type(value) is not int and truth(value) is negated:
+        if close and _names(words, signs.GOOD, ours) and type(value) is not int and truth(value) is negated:
             return True
-    if about and _MOVED.fullmatch(" ".join(words)) and _says_something(value):
+    if about and signs.MOVED.fullmatch(" ".join(words)) and _says_something(value):
         return True
     said = _state(fact, ours)
-    if not said or not _NEGATIONS.isdisjoint(said):
+    if not said or not signs.NEGATIONS.isdisjoint(said):
         return False
-    bad = _GRAVE - {"error"} if close else _GRAVE - {"partial", "incomplete", "error"}
+    bad = signs.GRAVE - {"error"} if close else signs.GRAVE - {"partial", "incomplete", "error"}
     if close:
-        bad |= _NOT_READY
+        bad |= signs.NOT_READY
     if about:
-        bad |= _DOUBTFUL
-        if not _STATUS.isdisjoint(words) and GENERAL.issuperset(words) and not holder.subject:
-            bad |= _UNFINISHED if in_block else frozenset() if "status" in ours else _ENDED
-        if not ours.isdisjoint(set(words) - GENERAL) and not _STATUS.isdisjoint(words):
+        bad |= signs.DOUBTFUL
+        if not signs.STATUS.isdisjoint(words) and GENERAL.issuperset(words) and not holder.subject:
+            bad |= signs.UNFINISHED if in_block else frozenset() if "status" in ours else signs.ENDED
+        if not ours.isdisjoint(set(words) - GENERAL) and not signs.STATUS.isdisjoint(words):
             bad |= {"unknown", "tbd"}
+        if words in (("record", "type"), ("result", "type"), ("response", "type")):
+            bad |= {"quote", "draft", "template", "sample"}
         if "ack" in words:
-            bad |= _WARNINGS
-        if _STATUS.isdisjoint(words) and not {"source", "quality", "freshness"}.isdisjoint(words):
+            bad |= signs.WARNINGS
+        if signs.STATUS.isdisjoint(words) and not {"source", "quality", "freshness"}.isdisjoint(words):
             bad |= {"delayed", "default"}
         if not {"quality", "confidence", "accuracy", "reliability"}.isdisjoint(words):
             bad |= {"low", "poor", "questionable"}
@@ -353,8 +286,14 @@ def _doubtful(fact: Fact, ours: frozenset[str], about: bool, in_block: bool) -> 
 def _falls_short(fact: Fact, ours: frozenset[str]) -> bool:
     """A number by which the reply measures itself: its coverage, its lag, the sources that answered."""
     words, text = {*fact.words}, str(fact.value)[:12].removesuffix("%")
-    rest = words - _SHORTFALL - GENERAL - ours - {"second", "percent", "pct", "ratio", "score", "replication"}
-    if rest or words & ours & _SHORTFALL or not re.fullmatch(r"\d+(\.\d+)?", text):
+    rest = (
+        words
+        - signs.SHORTFALL
+        - GENERAL
+        - ours
+        - {"second", "percent", "pct", "ratio", "score", "replication"}
+    )
+    if rest or words & ours & signs.SHORTFALL or not re.fullmatch(r"\d+(\.\d+)?", text):
         return False
     number = float(text)
     if words & {"coverage", "completeness"}:
@@ -365,7 +304,7 @@ def _falls_short(fact: Fact, ours: frozenset[str]) -> bool:
         return "second" in words and number > 300
     content = fact.holder.content
     wanted = (content.get(key) for key in _asked_of(fact.key))
-    return bool(words & _SHORTFALL) and any(type(total) is int and total > number for total in wanted)
+    return bool(words & signs.SHORTFALL) and any(type(total) is int and total > number for total in wanted)
 
 
 def _asked_of(key: str) -> list[str]:
@@ -374,13 +313,22 @@ def _asked_of(key: str) -> list[str]:
     return [re.sub(answered, word, key) for word in ("total", "queried", "expected", "requested")]
 
 
+def _is_long_bad_result(fact: Fact) -> bool:
+    """A state that is given as a sentence, such as `parse_result: "corrupt after record 4120"`."""
+    if fact.words[-1] not in signs.STATUS or not isinstance(fact.value, str) or fact.value.count(" ") < 3:
+        return False
+    return bool(signs.TROUBLE.search(signs.HARMLESS_PHRASE.sub("", _text(fact.value))))
+
+
 def _lists_fields(fact: Fact, ours: frozenset[str]) -> bool:
     """As `locked_out_fields: ["price"]`: a reply seldom singles out a declared field to praise it."""
     if not isinstance(fact.value, list) or "field" not in fact.words:
         return False
     said = {*fact.words} - GENERAL
     names = (terms(item) for item in fact.value[:100] if isinstance(item, str))
-    return bool(said) and said.isdisjoint(_CHOSEN) and any(name and ours.issuperset(name) for name in names)
+    return (
+        bool(said) and said.isdisjoint(signs.CHOSEN) and any(name and ours.issuperset(name) for name in names)
+    )
 
 
 def _lacks(fact: Fact, ours: frozenset[str]) -> bool:
@@ -399,23 +347,23 @@ def _lacks(fact: Fact, ours: frozenset[str]) -> bool:
 def prose(fact: Fact) -> str:
     """The text of a note, in lower case. A record's own `description` is not one."""
     holder, words = fact.holder, fact.words
-    in_note = not holder.near and not _NOTE_BLOCKS.isdisjoint(holder.name)
-    if (_PROSE if in_note else NOTES).isdisjoint(words) or words[-1] in ("id", "url", "link"):
+    in_note = not holder.near and not signs.NOTE_BLOCKS.isdisjoint(holder.name)
+    if (signs.PROSE if in_note else signs.NOTES).isdisjoint(words) or words[-1] in ("id", "url", "link"):
         return ""
     items = fact.value if isinstance(fact.value, list) else [fact.value]
     return _text([item for item in items if isinstance(item, str)])
 
 
 def _tells_of_trouble(fact: Fact, ours: frozenset[str], in_block: bool) -> bool:
-    if not set(fact.words) - GENERAL - _PROSE <= ours or "disclaimer" in fact.words:
+    if not set(fact.words) - GENERAL - signs.PROSE <= ours or "disclaimer" in fact.words:
         return False  # a `gift_message` may say anything, and so may a lawyer
     sentences = (each for each in re.split(r"[.;] ", prose(fact)) if not re.search("deprecat|sunset", each))
-    text = _HARMLESS_PHRASE.sub("", ". ".join(sentences))
+    text = signs.HARMLESS_PHRASE.sub("", ". ".join(sentences))
     # A record's `notes` may be a person's, about anything.
     personal = not in_block and not {"note", "remark", "reason", "alert", "issue"}.isdisjoint(fact.words)
-    if personal and not _OF_DATA.search(text) and ours.isdisjoint(re.findall(r"\w{4,}", text)):
+    if personal and not signs.OF_DATA.search(text) and ours.isdisjoint(re.findall(r"\w{4,}", text)):
         return False
-    return bool(_TROUBLE.search(text))
+    return bool(signs.TROUBLE.search(text))
 
 
 def _text(value: Any) -> str:
@@ -428,10 +376,10 @@ def _text(value: Any) -> str:
 
 def _is_warning(fact: Fact) -> bool:
     """A warning is taken to be about the data, unless it is plainly about the API."""
-    if _WARNINGS.isdisjoint(fact.words) or not (GENERAL | _WARNINGS).issuperset(fact.words):
+    if signs.WARNINGS.isdisjoint(fact.words) or not (GENERAL | signs.WARNINGS).issuperset(fact.words):
         return False
     each = fact.value if isinstance(fact.value, list) else [fact.value]
-    return not all(not _says_something(item) or _HOUSEKEEPING.search(_text(item)) for item in each)
+    return not all(not _says_something(item) or signs.HOUSEKEEPING.search(_text(item)) for item in each)
 
 
 def _is_number(value: Any) -> bool:

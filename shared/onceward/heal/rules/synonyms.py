@@ -31,7 +31,10 @@ _GROUPS = """
     image photo picture avatar thumbnail cover artwork poster; color colour; brand make manufacturer
     tracking waybill awb consignment; carrier shipper; barcode ean upc gtin; plate registration
     reference ref confirmation pnr locator; gate stand door; platform track bay; seat berth
-    priority urgency severity; plan tier; version revision release; publisher imprint; amenity facility
+    modified updated changed edited; gain ascent climb; worked timesheet attendance
+    active force enabled; started start
+    priority urgency severity preference; plan tier; version revision release
+    publisher imprint; amenity facility
 """
 _AKIN: dict[str, frozenset[str]] = {}
 for _group in map(vocabulary, _GROUPS.replace("\n", ";").split(";")):

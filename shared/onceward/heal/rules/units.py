@@ -172,6 +172,12 @@ def _split_unit(name: str) -> tuple[list[str], str | None]:
         stem, unit = words[:-3], f"{words[-3]}/{last}"
     elif "per" in stem:
         pass
+    elif words[0] in ("seconds", "minutes", "hours", "days", "miles", "km"):
+        stem, unit = words[1:], words[0]
+    elif last == "m" and re.search(
+        "elevation|altitude|distance|height|depth|length|width|radius", "".join(stem)
+    ):
+        unit = last
     elif last in ("c", "f") and re.search("temp|feels|dew", "".join(stem)):
         unit = f"deg{last.upper()}"
     elif last.upper() in currencies.COMMON:
