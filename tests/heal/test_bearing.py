@@ -8,6 +8,8 @@ from decimal import Decimal
 from typing import Annotated, Literal
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from pydantic import Field, NaiveDatetime, create_model
 
 import onceward
@@ -292,3 +294,49 @@ def test_the_work_is_linear_in_the_reply():
 
     calls(800)  # fills the caches of words
     assert calls(800) < 4.5 * calls(200)
+
+
+ODD_KEYS = [
+    "",
+    "@",
+    "-",
+    "名前",
+    "0",
+    "in",
+    "is",
+    "status",
+    "unit",
+    "amount",
+    "date",
+    "a_per_b",
+    "next",
+    "tz",
+]
+ODD = st.recursive(
+    st.sampled_from(
+        [None, True, False, 0, -1, 2.5, "", " ", "1.", "1,2", "€", "ok", "EUR", "stale", "2026-06-25"]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(ODD_KEYS), inner, max_size=3),
+    max_leaves=6,
+)
+Wide = model(
+    total=Decimal, weight_kg=float, at=datetime, paid=bool, state=Literal["a", "b"], tags=list[str],
+    ends_on=(date | None, None), note=(str | None, None), fees=(list[int], []), tip=(int, 0),
+)  # fmt: skip
+
+
+@settings(max_examples=400, derandomize=True)
+@given(
+    st.dictionaries(st.sampled_from([*ODD_KEYS, "weight", "total_text", "at_utc", "meta"]), ODD, max_size=4)
+)
+def test_no_key_or_value_trips_the_rules(extra):
+    record = {
+        "total": "1.50",
+        "weight_kg": 2,
+        "at": "2026-06-25T10:00:00",
+        "paid": True,
+        "state": "a",
+        "tags": [],
+    }
+    for reply in {**record, **extra}, {**extra, "data": record}:
+        assert "invalid_value" not in [problem.kind for problem in check(Wide, reply).problems]

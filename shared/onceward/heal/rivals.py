@@ -6,7 +6,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any
 
-from onceward.heal.rules import reports, statements, synonyms, units, words
+from onceward.heal.rules import reports, signs, statements, synonyms, units, words
 from onceward.heal.rules.facts import GENERAL, Fact, is_past
 from onceward.heal.rules.words import FILLER, terms, vocabulary
 from onceward.heal.shapes import NUMBERS, Field
@@ -29,7 +29,7 @@ _BOOKKEEPING = vocabulary("""
     request requested response cached cache synced sync indexed accessed viewed reset version sunset as now
     refreshed processed
 """)
-_BESIDE = reports.NOTES | vocabulary("link error permission scope meta limit quota token header")
+_BESIDE = signs.NOTES | vocabulary("link error permission scope meta limit quota token header")
 _TO_COME = vocabulary("""
     due next renew renewal expire expiry expiration until deadline expected estimated scheduled planned
     promised

@@ -87,7 +87,7 @@ def survey(
         for key, item in value.items():
             if item is None or (parent is None and key in declared):
                 continue
-            words = terms(key)
+            words = terms(key) or (key[:1],)  # so that every key has a first word and a last
             if id(item) not in skip and id(item) not in near:
                 found.append(Fact(holder, key, words, item))
             if isinstance(item, dict | list):
