@@ -213,14 +213,18 @@ def test_an_answer_stands_through_a_correction_unless_its_question_changes(store
     assert (stopped.go_on().status, sent.count(GOOD)) == ("done", 1)
 
 
-def test_a_correction_passes_no_breakpoint_and_keeps_its_id(store):
+@pytest.mark.parametrize("depth", [0, 1])
+def test_a_correction_passes_no_breakpoint_and_nor_does_an_approval_of_the_old_values(store, depth):
     gated = chain(label=does("label"), ship=ship).compile(interrupt_before=["ship"])
-    stopped = Stopped(store, side_by_side(gated))
-    (gate,) = stopped.app.get("t").breakpoints
+    stopped = Stopped(store, side_by_side(gated) if depth else gated)
+    (old,) = stopped.app.get("t").breakpoints
+    stopped.app.update_state("t", {"code": "another"})
     run = stopped.app.update_state("t", {"code": GOOD, "log": ["edited"]})
-    assert (run.breakpoints, run.values["log"]) == ((gate,), ["edited", "charge"])
+    assert run.values["log"] == (["edited", "charge"] if depth else ["label", "edited"])
+    with pytest.raises(Refused, match="not at breakpoint"):
+        stopped.app.resume("t", breakpoint=old.id)
     assert stopped.go_on().status == "waiting"
-    stopped.app.resume("t", breakpoint=gate.id)
+    stopped.app.resume("t", breakpoint=run.breakpoints[0].id)
     assert stopped.go_on().status == "done" and GOOD in sent and len(sent) == len(set(sent))
 
 

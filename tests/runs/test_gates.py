@@ -10,7 +10,7 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphInterrupt
 from langgraph.func import task
-from langgraph.types import interrupt
+from langgraph.types import Command, Send, interrupt
 
 import onceward
 from onceward.errors import Refused
@@ -252,3 +252,17 @@ def test_an_answer_does_not_pass_the_breakpoint_of_an_adopted_subgraph(store, t,
     run = give(world, {asked(world.app())["?"]: "yes"})
     assert (run.status, len(run.breakpoints), t["pay"]) == ("waiting", 1, 0)
     assert (give(world, breakpoint=run.breakpoints[0].id).status, t["pay"]) == ("done", 1)
+
+
+@pytest.mark.parametrize("by", ["goto", "send", "router"])
+def test_an_answer_that_routes_nowhere_is_refused(store, t, by):
+    def ask(state):
+        answer = interrupt("?")
+        return Command(update={"log": [answer]}, goto={"goto": answer, "send": Send(answer, {})}.get(by, ()))
+
+    builder = t.line(("q", ask)).add_node("yes", t.node("yes"))
+    if by == "router":
+        builder.add_conditional_edges("q", lambda state: state["log"][-1])
+    world, app = paused(store, builder.compile())
+    assert "goes to 'Yes'" in give(world, {asked(app)["?"]: "Yes"}).error
+    assert (give(world, {asked(app)["?"]: "yes"}).status, t["yes"]) == ("done", 1)

@@ -23,9 +23,9 @@ def answer(app, thread_id):
     """Deal with what the thread waits for. In the storm, people also edit, blunder and repeat themselves."""
     world = here().world
     with suppress(Refused):
-        run = app.get(thread_id, views.find(app.thread(thread_id), None).id)
-        if run.status == "waiting" and _by_chance(world, 0.2):
+        if app.get(thread_id).status == "waiting" and _by_chance(world, 0.2):
             correct(world, app, thread_id)
+        run = app.get(thread_id, views.find(app.thread(thread_id), None).id)
         if questions := run.interrupts:
             answers = {question.id: _answer_to(question.value) for question in questions}
             if isinstance(questions[0].value, dict) and _by_chance(world, 0.4):

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from msgspec.structs import replace
+
 from onceward.errors import OncewardError, Refused
 from onceward.runs import commands, status
 from onceward.runs.going_back import require_no_repeat
@@ -15,7 +17,7 @@ from onceward.state.corrections import has_begun
 from onceward.state.frames import Snapshot
 from onceward.state.snapshot import VALUE
 from onceward.stepping.adopted_pause import mark
-from onceward.stepping.contract import AT_ONCE
+from onceward.stepping.contract import AT_ONCE, renewed
 from onceward.stepping.corrections import by_key
 from onceward.stepping.prepared_graph import PreparedGraph
 from onceward.stepping.stopped_step import StoppedStep
@@ -54,6 +56,7 @@ def correct(change: Change, prepared: PreparedGraph, values: Any) -> None:
             step.send_again()
     _store(change, stored, step.snapshot)
     run.cursor.corrected = True
+    run.breakpoints = [replace(each, id=renewed(each.id)) for each in run.open_breakpoints]
     status.note(change, "updated", as_node=None, keys=list(by_key(values))[:20])
 
 

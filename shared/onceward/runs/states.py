@@ -6,7 +6,7 @@ from typing import Any
 from langgraph.types import StateSnapshot
 
 from onceward.errors import Refused
-from onceward.runs import commands, correcting, editing, history
+from onceward.runs import commands, correcting, editing, history, status
 from onceward.runs.model import parse_failure
 from onceward.runs.thread import Change, Thread
 from onceward.runs.views import values_in
@@ -42,7 +42,10 @@ def update(
 ) -> None:
     """A command."""
     commands.require_turn(change, number, "update")
+    before = change.run.open_breakpoints
     editing.update_state(change, to_update(change.thread, graphs), values, as_node, checkpoint_id)
+    if change.run.status == "waiting" and change.run.open_breakpoints != before:  # listeners hold the old ids
+        status.announce_waiting(change)
 
 
 def correct(change: Change, graphs: PreparedGraphs, values: Any, as_node: str | None) -> None:

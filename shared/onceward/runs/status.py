@@ -108,8 +108,13 @@ def refresh(change: Change) -> None:
     else:
         run.status = "waiting"
         if before != "waiting":
-            stops = {"breakpoints": [each.id for each in found]} if (found := run.open_breakpoints) else {}
-            outbox.emit(change, run, outbox.RUN_WAITING, interrupts=[q.id for q in run.questions], **stops)
+            announce_waiting(change)
+
+
+def announce_waiting(change: Change) -> None:
+    run = change.run
+    stops = {"breakpoints": [each.id for each in found]} if (found := run.open_breakpoints) else {}
+    outbox.emit(change, run, outbox.RUN_WAITING, interrupts=[q.id for q in run.questions], **stops)
 
 
 def open_dead_letter(change: Change, failure: str) -> None:

@@ -55,6 +55,11 @@ def implied_breakpoint(run_id: str, step: int, task: str) -> str:
     return digest("breakpoint", run_id, step, task)
 
 
+def renewed(pause: str) -> str:
+    """The id that a pause has after a correction, so that what approved the old values does not pass it."""
+    return digest(pause, "corrected")
+
+
 class CutShort(Struct, omit_defaults=True):
     """The step after the thread's latest checkpoint was dropped, and new input will not finish it."""
 

@@ -18,7 +18,7 @@ from onceward.errors import causes
 from onceward.state.codec import decode, encode
 from onceward.state.corrections import Correction
 from onceward.stepping.adopted_pause import AdoptedPause, mark, value_being_asked
-from onceward.stepping.contract import PendingInterrupt
+from onceward.stepping.contract import PendingInterrupt, renewed
 from onceward.util.text import describe
 
 deadline: ContextVar[tuple[float, bytes] | None] = ContextVar("onceward_deadline", default=None)
@@ -60,12 +60,12 @@ class StepInterrupts:
         question = self.adopted.question_id(position, nth) if self.adopted else None
         question = question or digest(self._checkpoint_id, position.path, nth)
         while question in self._first_asked and self._is_superseded(question, position):
-            question = digest(question, "corrected")
+            question = renewed(question)
         self._asked[position] = question, deadline.get()
 
     def _is_superseded(self, question: str, position: Position) -> bool:
         """A correction that changes what is asked makes a new question, unless an effect relied on it."""
-        successor = digest(question, "corrected")
+        successor = renewed(question)
         if successor in self._answers or successor in self._first_asked:
             return True
         relied_on = any(under(each.path, position.path) for each in position.task.unmet())
@@ -93,6 +93,9 @@ class StepInterrupts:
         raisers = [position for position, it in self._raised.items() if any(it is link for link in chain)]
         found = [question for position in raisers for question in self.revisable(position)]
         return found, found[0] if len(found) == 1 and isinstance(error, _BAD_VALUE) else None
+
+    def was_answered(self, position: Position) -> bool:
+        return position in self._read
 
     def readers(self) -> list[Position]:
         return list(self._read)

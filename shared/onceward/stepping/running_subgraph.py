@@ -27,7 +27,7 @@ from onceward.stepping import corrected_subgraph
 from onceward.stepping.call_numbers import CallMarks, marks_of, take_number
 from onceward.stepping.capture import capture, header, restore_untracked
 from onceward.stepping.checkpointer import checkpoint_in
-from onceward.stepping.contract import Breakpoint, implied_breakpoint
+from onceward.stepping.contract import Breakpoint, implied_breakpoint, renewed
 from onceward.stepping.missing_nodes import require_nodes
 from onceward.stepping.routing import Writes
 from onceward.stepping.running_graph import (
@@ -176,7 +176,10 @@ class RunningSubgraph(RunningGraph):
 
     @property
     def _breakpoint_id(self) -> str:
-        return digest("breakpoint", self.step.journal.run_id, self.record.path, self.loop.checkpoint["id"])
+        found = digest("breakpoint", self.step.journal.run_id, self.record.path, self.loop.checkpoint["id"])
+        for _ in self.step.questions.corrections:
+            found = renewed(found)
+        return found
 
     def _forget_tasks(self) -> None:
         depth = len(self.position.path)

@@ -14,7 +14,7 @@ from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.errors import GraphBubbleUp
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
-from langgraph.types import PregelExecutableTask
+from langgraph.types import PregelExecutableTask, Send
 
 from onceward.effects.journal import under
 from onceward.effects.position import Blocked, HookBypassed, Position, RootTask, diverged, here
@@ -36,7 +36,7 @@ from onceward.stepping.task_tracking import (
     restart,
     save,
 )
-from onceward.upstream import CONF, CONFIG_KEY_SCRATCHPAD, PULL, RunnableSeq
+from onceward.upstream import CONF, CONFIG_KEY_SCRATCHPAD, PULL, TASKS, RunnableSeq
 from onceward.util.bridge import AWAITED, INLINE, Bridge, finish
 
 _UNOBSERVED = uuid4()
@@ -166,9 +166,21 @@ class TrackedTask:
             if fails_others and bridge is AWAITED and self._parent and not is_call(self._task):
                 await self._parent.drain(bridge)
         await position.drain(bridge)
+        if error is None and self._step.questions.was_answered(position):
+            self._require_known_nodes()
         if error is None and is_call(self._task):  # its caller goes on from the result
             position.check()
             await save(position, self._returned() or 0, bridge)
+
+    def _require_known_nodes(self) -> None:
+        """LangGraph ignores a route to no node, so a mistyped answer would end the run as if it were done."""
+        for channel, value in self._task.writes:
+            sent = value.node if channel == TASKS and isinstance(value, Send) else None
+            node = channel.removeprefix("branch:to:") if channel.startswith("branch:to:") else sent
+            if node and node not in self._graph.loop.nodes:
+                raise ValueError(
+                    f"after this answer the node goes to {node!r}, which the graph does not have"
+                )
 
     def invoke(self, input: Any, config: RunnableConfig) -> Any:
         with self._attempt(config) as position:
