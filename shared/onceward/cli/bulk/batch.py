@@ -15,6 +15,7 @@ from onceward.app import App
 from onceward.cli.bulk.cells import ABSENT, Schema, reader
 from onceward.cli.bulk.rows import BadRow, InputRow
 from onceward.errors import Refused
+from onceward.runs.submit import OtherOptions
 from onceward.runs.views import Run
 
 _DERIVED = "onceward-row-"  # starts the request id of a row that has none of its own
@@ -196,6 +197,8 @@ def submit_row(app: App, graph: str, input: Any, settings: dict[str, Any]) -> Ru
     """`app.submit`, for which a row that is only spelled differently is still the same row."""
     try:
         return app.submit(graph, input, **settings)
+    except OtherOptions as error:
+        raise Refused(f"{error}: give the same --config and --context as before") from None
     except Refused:
         request_id = settings["request_id"]
         run = app.queries.request(request_id) if request_id.startswith(_DERIVED) else None
