@@ -48,6 +48,7 @@ def money(whole):
     [
         (USD, {"amount": 1250, "currency": "USD"}, None),
         (USD, {"value": "1250", "currency": "USD"}, None),
+        (USD, {"amount": 1250.0, "currency": "USD"}, None),
         (USD, {"amount": 0, "currency": "USD"}, "0"),
         (USD, {"amount": "12.00", "currency": "USD"}, "12.00"),
         (money("minor"), {"amount": 1250, "currency": "USD"}, "12.50"),
@@ -145,6 +146,15 @@ BEARING = [
     (Stock, {**HELD, "canonical_sku": "B"}, "canonical_sku"),
     (Flight, {**LEAVES, "departs_epoch": 1700000000}, "departs_epoch"),
     (Contact, {"id": "x", "custom": [{"name": "Phone", "value": "555"}]}, "custom.name"),
+    (Flight, {**LEAVES, "gmtoffset": 32400}, "gmtoffset"),
+    (Stock, {**HELD, "ResultCode": "E"}, "ResultCode"),
+    (Box, {"id": "x", "weight": 5, "metric": False}, "metric"),
+    (model(id=str, tags=list[str]), {"id": "x", "tags": ["a"], "has_more": True}, "has_more"),
+    (
+        model(id=str, discount_cents=(int, 0)),
+        {"id": "x", "lines": [{"type": "discount", "cents": 9}]},
+        "lines.type",
+    ),
     (Rate, {**RATE, "nominal": 100}, "nominal"),
     (Rate, {**RATE, "quote": {"freshness": "STALE"}}, "quote.freshness"),
     (Rate, {**RATE, "source": "fallback"}, "source"),

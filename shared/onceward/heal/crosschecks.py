@@ -41,8 +41,8 @@ def check(
     if field.shape.kind == "list" and isinstance(value, list) and not shape.is_page:
         name, wraps = frozenset(terms(keys[0])), len(shape.fields) == 1
         facts, of_records = [*scope.facts, *around], field.shape.parts[0].kind == "record"
-        if not of_records and not wraps:  # a record's `tags` are not what is paged
-            facts = [fact for fact in facts if name & {*fact.words, *fact.holder.name}]
+        if not of_records and not wraps:  # a `total` or a `links.next` is not of a record's `tags`
+            facts = [it for it in facts if name & {*it.words, *it.holder.name} or paging.is_onward(it)]
         for fact in paging.signs_of_more(facts, name, len(value), wrapper=wraps or not of_records):
             refuse("doubtful_data", fact, "says that there is more than the reply holds")
     elif not isinstance(value, dict | list):

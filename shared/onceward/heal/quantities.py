@@ -84,6 +84,13 @@ class Quantity:
         if any(key != own and statements.scale_in(terms(key)) for key in given):
             raise Unreadable("unit_mismatch", "the reply gives this in another scale")
         objects = any(isinstance(value, dict | list) for value in given.values())
+        if (
+            objects
+            and self.is_money
+            and amount.as_tuple().exponent == -1
+            and amount == amount.to_integral_value()
+        ):
+            amount = amount.to_integral_value()  # protocol buffers and data frames write 1250 as 1250.0
         return self._scaled(amount, in_money_object=objects or bool(labels and bare)), labels
 
     def _currency(self) -> str | None:

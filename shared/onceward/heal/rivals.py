@@ -34,6 +34,7 @@ _TO_COME = vocabulary("""
     due next renew renewal expire expiry expiration until deadline expected estimated scheduled planned
     promised
 """)
+_PAIRED = ("value", "values", "identifier", "amount", "cents", "amount_cents", "date", "number")
 _DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./-]\d\d?[./-]\d{4}|(\d\d? \w{3,9}|\w{3,9} \d\d?,) \d{4}")
 _LOOKS = {"email": re.compile(r"[^@\s]+@[^@\s]+"), "phone": re.compile(r"\+\d[\d ()-]{7,}")}
 
@@ -66,9 +67,8 @@ def _labels_it(field: Field, fact: Fact) -> bool:
     """As in `custom_fields: [{"name": "isbn", "value": "978"}]`."""
     if fact.key not in ("name", "key", "type", "label", "field") or not isinstance(fact.value, str):
         return False
-    paired = not fact.holder.near and any(
-        fact.holder.content.get(key) for key in ("value", "values", "identifier")
-    )
+    content = fact.holder.content
+    paired = not fact.holder.near and any(content.get(key) for key in _PAIRED)
     return paired and _means(field.name, terms(fact.value), ())
 
 

@@ -17,6 +17,11 @@ def is_paging(words: tuple[str, ...]) -> bool:
     return _PLAIN.issuperset(words) and (not _PAGING.isdisjoint(words) or {"total", "count"} <= set(words))
 
 
+def is_onward(fact: Fact) -> bool:
+    """A `has_more` or a `next` that stands right beside the list."""
+    return fact.holder.near and not _ONWARD.isdisjoint(fact.words)
+
+
 def signs_of_more(
     facts: Iterable[Fact], name: frozenset[str], length: int, *, wrapper: bool
 ) -> Iterator[Fact]:

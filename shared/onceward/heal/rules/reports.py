@@ -185,7 +185,7 @@ def _bad_code(fact: Fact, in_block: bool) -> bool:
     words, text = fact.words, str(fact.value) if type(fact.value) in (str, int) else ""
     if signs.CODES.isdisjoint(words) or not (GENERAL | signs.CODES).issuperset(words) or "count" in words:
         return False
-    if words in (("status", "code"), ("result", "code")) and re.fullmatch(r"E(RR)?[-_]?\d+", text):
+    if words in (("status", "code"), ("result", "code")) and re.fullmatch(r"[EF]|E(RR)?[-_]?\d*", text):
         return True
     if not re.fullmatch(r"-?\d{1,9}", text) or is_fine(text) or fact.holder.subject:
         return False

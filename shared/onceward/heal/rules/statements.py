@@ -13,7 +13,7 @@ from onceward.util.reading import dates
 
 _UNIT = vocabulary("unit uom measure measured measurement denomination denominated expressed scale basis")
 _CURRENCY = vocabulary("currency currencies ccy curr cur")
-_ZONE = vocabulary("timezone tz tzid zone offset")
+_ZONE = vocabulary("timezone tz tzid zone offset gmtoffset utcoffset")
 _DIGITS = vocabulary("scale exponent decimal precision")
 _FACTOR = vocabulary("multiplier multiple mult divisor divider scaling factor nominal per denominator")
 LABELS = _UNIT | _CURRENCY | _ZONE | _DIGITS | _FACTOR | vocabulary("calendar sign negative")
@@ -113,6 +113,8 @@ def stated(fact: Fact) -> Iterator[Statement]:
         yield Statement(fact, "period", period, holder.subject - _PERIODIC, True)
     if isinstance(value, str) and len(value) <= 40:
         found = _in_label(value.strip(), cues, words)
+    elif value is False and words in (("metric",), ("is", "metric"), ("use", "metric")):
+        found = (("system", "imperial"),)
     elif value is True:
         found = _in_flag(words)
     elif cues and type(value) in (int, float, Decimal):
@@ -193,9 +195,9 @@ def _in_label(label: str, cues: frozenset[str], key: tuple[str, ...]) -> tuple[t
 
 def _is_zone(label: str, key: tuple[str, ...]) -> bool:
     """A shipping `zone` and a page's `offset` are not time zones."""
-    return not {"timezone", "tz", "tzid", "time", "utc", "gmt"}.isdisjoint(key) or bool(
-        re.fullmatch(r"(UTC|GMT)?[+-]\d\d?:\d\d|[A-Z]{1,3}[SDE]T", label)
-    )
+    return not {"timezone", "tz", "tzid", "time", "utc", "gmt", "gmtoffset", "utcoffset"}.isdisjoint(
+        key
+    ) or bool(re.fullmatch(r"(UTC|GMT)?[+-]\d\d?:\d\d|[A-Z]{1,3}[SDE]T", label))
 
 
 def _in_flag(key: tuple[str, ...]) -> tuple[tuple[str, str], ...]:
