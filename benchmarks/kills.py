@@ -209,6 +209,8 @@ class Trial:
         doubts = [each for each in doubts if each[0] in _FOR_A_PERSON] or doubts
         if "the worker died" in run.error:
             doubts, why = [], "killed in every attempt"
+        elif not doubts and "may or may not have happened" in run.error:
+            why = "a result that came late"  # from a frozen worker, after the run had died in doubt
         else:
             why = doubts[0][0] if doubts else "an error"
         self.counts[f"needed a person: {why}"] += 1

@@ -71,7 +71,10 @@ def test_a_closed_pipe_is_quiet_and_the_file_still_goes_in(listed, project, spaw
     project({"rows.csv": "text\na\nb\nc\n"})
     submit = spawn("submit agent --file rows.csv")
     submit.stdout.close()
-    assert submit.stderr.read() == "Submitted 3 new of 3 rows.\n"
+    said = [
+        line for line in submit.stderr if not line.startswith("submitted ")
+    ]  # slow work shows its progress
+    assert said == ["Submitted 3 new of 3 rows.\n"]
     listing = spawn("list")
     listing.stdout.close()
     assert listing.stderr.read() == ""

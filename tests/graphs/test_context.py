@@ -6,6 +6,7 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from pydantic import BaseModel
 
+from onceward.graphs.context import _report_unknown
 from tests.support.graphs import Tally
 from tests.support.world import World
 
@@ -65,6 +66,7 @@ def test_configurable_stands_in_for_a_context(store, schema):
 
 
 def test_a_context_stands_in_for_configurable_but_cannot_move_the_run(store, caplog):
+    _report_unknown.cache_clear()  # it is said once in a process
     context = {"tier": "gold", "thread_id": "other", "checkpoint_id": "x", "__pregel_resuming": True}
     runtime, config, run = seen_by_a_node(store, Plain, context=context)
     assert (runtime.context, run.status) == (Plain("gold"), "done")

@@ -36,6 +36,9 @@ _SHAPES = [
         rf"(?:{'|'.join(_WEBHOOKS)})([\w/@:%-]++)",
         rf"(?:(?<![\w-])|(?<=\\[nt])|(?<=%3D)|(?<=%20))({'|'.join(_TOKENS)})",
         r"\b[Bb]earer(?: |%20)(?![A-Za-z][a-z]{0,19}\.?(?![\w.~+/=-]))([\w.~+/=-]{6,}+)",
+        # HTTP clients quote a header that they refuse, without its name. A key's trailing newline does that.
+        r"(?:Illegal|Invalid) header value:? b?['\"]([^'\"]++)",
+        r"character\(s\) in header value: b?['\"]([^'\"]++)",
         r"\bBasic (?=[a-zA-Z][a-z]{0,8}[A-Z0-9])((?:[A-Za-z0-9+/]{4}){3,}+[A-Za-z0-9+/=]*+)",
         r"(?i:%3F|%26)(?i:key|sig|(?:api_?|access_)(?:key|token)|token|password)%3[Dd]((?:(?!%26)[\w%.~-])++)",
     )
@@ -95,7 +98,8 @@ def _value_after(named: re.Match[str], text: str) -> tuple[int, int] | None:
                 return (at, end) if end - at >= (shortest or 1) else None
     if not is_secret_name(name) or text.startswith(HIDDEN, at):
         return None
-    if named["pair"] and not before[:-1].removesuffix("b").endswith("("):  # a list of names
+    in_pair = name.startswith("--") or before[:-1].removesuffix("b").endswith("(")
+    if named["pair"] and not in_pair:  # a list of names
         return None
     if named["tag"] and not before.endswith("<"):
         return None
