@@ -10,13 +10,14 @@ import pytest
 from langchain_core.language_models import FakeListChatModel
 from langchain_core.messages import AIMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import tool
 from langgraph.types import interrupt
 from pydantic import SecretStr
 
 import onceward
 from onceward.effects.traits import differences, traits_of
-from tests.effects.parts import Persistent, blip, in_style, invoking, logging, node_of, settled
+from tests.effects.parts import Persistent, blip, chain, in_style, invoking, logging, node_of, settled
 
 
 def reminders(provider, awaited, how, **terms):
@@ -41,14 +42,21 @@ def reminders(provider, awaited, how, **terms):
     async def send(email, template):
         return provider.call(email)
 
+    def reading(state):
+        async def remind(template):
+            return provider.call(state["to"]["email"])
+
+        return in_style(remind, awaited)
+
     return {
+        "dict": lambda email: declare(reading({"to": {"email": email}, "at": object()})),
         "method": lambda email: Customer(email).remind,
         "closure": lambda email: declare(closure(Customer(email))),
         "partial": lambda email: declare(partial(in_style(send, awaited), email)),
     }[how]
 
 
-each_way = pytest.mark.parametrize("how", ["method", "closure", "partial"])
+each_way = pytest.mark.parametrize("how", ["method", "closure", "partial", "dict"])
 
 
 @each_way
@@ -216,3 +224,22 @@ def test_equal_calls_side_by_side_keep_their_replies_whichever_ends_first(rig, p
         return onceward.sleep(1) or texts
 
     assert rig.run(node_of(body, True)).values["log"] == [["0.03", "0"]]
+
+
+@pytest.mark.parametrize("kind", ["function", "tool"])
+def test_the_user_that_a_config_names_is_part_of_the_receiver(rig, provider, kind):
+    def bill(month: str, config: RunnableConfig):
+        """Bill the user."""
+        return provider.call((config["configurable"]["user"], config["configurable"]["thread_id"]))
+
+    it = onceward.effect(bill if kind == "function" else tool(bill), key=lambda month, *_: month)
+
+    def node(state, config: RunnableConfig):
+        it("May", config) if kind == "function" else it.invoke({"month": "May"}, config)
+
+    rig.deploy(chain(node).compile())
+    for thread, user in {"t": "ann", "u": "ann", "v": "bob"}.items():
+        rig.app.submit("g", {"log": []}, thread_id=thread, config={"configurable": {"user": user}})
+        run = rig.work(thread)
+        assert run.status == ("done" if user == "ann" else "dead")
+    assert "for another receiver" in run.error and provider.applied == [("ann", "t")]

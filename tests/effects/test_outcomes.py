@@ -254,3 +254,27 @@ def test_a_refusal_proves_nothing_after_a_request_that_went_through(rig, awaited
         status,
         sends,
     )
+
+
+@pytest.mark.parametrize(
+    ("status", "state"), [(429, "unknown"), (503, "unknown"), (307, "unknown"), (404, "applied")]
+)
+def test_a_function_that_returns_the_body_of_an_error_has_not_been_applied_for_sure(rig, status, state):
+    client = httpx.Client(transport=httpx.MockTransport(lambda request: httpx.Response(status, json={})))
+    rig.run(logging(onceward.effect(lambda: client.post("http://shop.invalid").json())))
+    assert rig.states() == [state]
+
+
+def test_a_copy_does_not_deny_an_attribute_that_it_could_not_see(rig):
+    class Reply:
+        def __getattr__(self, name):
+            return {"refunded": True}.get(name) or object.__getattribute__(self, name)
+
+    pay, seen = onceward.effect(lambda: Reply()), []
+
+    def node():
+        seen.append(isinstance(it := pay(), Reply))
+        onceward.sleep(1)
+        return getattr(it, "refunded", None)
+
+    assert "could not be stored whole" in rig.run(logging(node)).error and seen == [True, True]

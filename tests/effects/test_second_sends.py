@@ -11,6 +11,7 @@ from langchain.agents.middleware import ToolRetryMiddleware
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import ToolException, tool
+from langgraph.func import task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command
@@ -145,7 +146,26 @@ async def by_tenacity(act):
     return done
 
 
-@pytest.mark.parametrize("loop", [by_for, by_while, by_handler, by_tenacity])
+async def by_helper(act):
+    async def once():
+        try:
+            return await act()
+        except ValueError:
+            return None
+
+    for _ in range(3):
+        if done := await once():
+            return done
+    return None
+
+
+async def by_recursion(act):
+    with suppress(ValueError):
+        return await act()
+    return await by_recursion(act)
+
+
+@pytest.mark.parametrize("loop", [by_for, by_while, by_handler, by_tenacity, by_helper, by_recursion])
 def test_a_retry_loop_of_ones_own_sends_nothing_twice(rig, provider, awaited, loop):
     charge, errors = charging(provider, awaited), [ValueError()]
 
@@ -174,6 +194,25 @@ def test_nor_does_one_around_fallbacks(rig, provider, awaited):
         "done",
         ["A"],
     )
+
+
+@pytest.mark.parametrize("inner", ["subgraph", "task"])
+def test_nor_does_one_around_a_subgraph_or_a_task(rig, provider, awaited, inner):
+    charge, errors = charging(provider, awaited), [ValueError()] * 3
+    graph = node_of(lambda: charge("A"), awaited)
+
+    async def pay():
+        return await charge("A")
+
+    async def act():
+        if inner == "subgraph":
+            await invoking(graph, awaited)({"log": []})
+        else:
+            future = task(in_style(pay, awaited))()
+            await future if awaited else future.result()
+        blip(errors)
+
+    assert (rig.run(node_of(lambda: by_for(act), awaited)).status, provider.applied) == ("done", ["A"])
 
 
 def test_nor_does_a_retrying_decorator(rig, provider):

@@ -34,12 +34,20 @@ class Identity:
         self._signature = inspect.signature(function)
 
     @cached_property
-    def _ignored(self) -> set[str]:
+    def _hints(self) -> dict[str, Any]:
         hints = {name: parameter.annotation for name, parameter in self._signature.parameters.items()}
         with suppress(NameError, TypeError):  # an annotation may name a class that is local or unimported
             hints |= get_type_hints(self._function, include_extras=True)
+        return hints
+
+    @cached_property
+    def _never_compared(self) -> set[str]:
         bound = {"self", "cls"}.intersection(list(self._signature.parameters)[:1])
-        return bound | {name for name, hint in hints.items() if _injected(hint)}
+        return bound | {name for name, hint in self._hints.items() if "InjectedToolCallId" in repr(hint)}
+
+    @cached_property
+    def _ignored(self) -> set[str]:
+        return self._never_compared | {name for name, hint in self._hints.items() if _injected(hint)}
 
     def of(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
         """By name, with defaults, so that the way a call is spelled does not matter."""
@@ -47,6 +55,14 @@ class Identity:
             name: value
             for name, value in self._bind(args, kwargs).arguments.items()
             if name not in self._ignored and not is_injected_value(value)
+        }
+
+    def injected(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """The rest, without `self` and the id of the tool call."""
+        return {
+            name: value
+            for name, value in self._bind(args, kwargs).arguments.items()
+            if (name in self._ignored or is_injected_value(value)) and name not in self._never_compared
         }
 
     def apply(self, other: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

@@ -71,8 +71,12 @@ class EffectCall:
         identity: Mapping[str, Any],
         business_key: Any = None,
         receiver: Any = None,
+        injected: Mapping[str, str] | None = None,
     ) -> None:
-        """`receiver` is the function bound to its object, if the call gives it one."""
+        """`receiver` is the function bound to its object, if the call gives it one.
+
+        `injected` are the traits of what LangGraph gave it.
+        """
         position = current_position(spec)
         self.spec, self.position, self.bridge, self.args, self.kwargs = spec, position, bridge, args, kwargs
         self.task, self.journal, self.clock = position.task, position.task.journal, position.backend.clock
@@ -82,8 +86,9 @@ class EffectCall:
         given = {name: as_stored(each) if name == "result" else each for name, each in identity.items()}
         self.arguments = encode(given, name=what)
         self.fingerprint = fingerprint(steady(given), name=what)
+        self._injected = dict(injected or {})
         self._receiver = spec.function if receiver is None else receiver
-        self.identity = CallIdentity(position, spec, self.fingerprint, self._receiver)
+        self.identity = CallIdentity(position, spec, self.fingerprint, self._receiver, self._injected)
         self.id = self.identity.id
         self._intending = threading.Lock()
         self._intent: EffectRecord | None = None
@@ -205,6 +210,9 @@ class EffectCall:
             if (status := results.status_of(value) or 0) >= 400:
                 refusal = None if again or self._acted_first else refusal_of(status, value)
                 raise refusal or Unknown(f"the receiver answered {status}")
+            # It may have done its work by other means, so this is no refusal. A tool words its own errors.
+            if body.turned_away and not self.spec.tool:
+                raise Unknown(f"it returned, but its request was answered {body.turned_away}")
             result = self._result(record, value)
         except BaseException as error:
             await self._failed(self._afterwards(record), error, again=again)
@@ -212,7 +220,7 @@ class EffectCall:
         return value
 
     def _afterwards(self, record: EffectRecord) -> EffectRecord:
-        return replace(record, traits=unchanged(record.traits, traits_of(self._receiver)))
+        return replace(record, traits=unchanged(record.traits, traits_of(self._receiver) | self._injected))
 
     async def _call(self) -> Any:
         return await self.bridge.call(self.spec.function, *self.args, **self.kwargs)
@@ -371,4 +379,6 @@ class EffectCall:
 
 
 def _is_empty(value: Any) -> bool:
+    if isinstance(value, Iterator):  # there is no telling without using it up
+        return True
     return isinstance(value, int | str | bytes | list | tuple | set | dict) and not value

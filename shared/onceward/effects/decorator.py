@@ -15,6 +15,7 @@ from onceward.effects import tools
 from onceward.effects.arguments import Identity
 from onceward.effects.call import EffectCall
 from onceward.effects.spec import EffectSpec, declared
+from onceward.effects.traits import injected_traits
 from onceward.errors import NotApplied, Refused
 from onceward.graphs.loader import dotted
 from onceward.util.bridge import AWAITED, INLINE, Bridge, finish, is_async
@@ -163,7 +164,8 @@ def _wrap(spec: EffectSpec) -> Any:
         arguments = identity.of(args, kwargs)
         key = spec.business_key(lambda key: identity.apply(key, args, kwargs))
         receiver = MethodType(spec.function, args[0]) if is_method and args else None
-        return await EffectCall(spec, bridge, args, kwargs, arguments, key, receiver).perform()
+        injected = injected_traits(spec.function, identity.injected(args, kwargs))
+        return await EffectCall(spec, bridge, args, kwargs, arguments, key, receiver, injected).perform()
 
     def call(*args: Any, **kwargs: Any) -> Any:
         return finish(run(INLINE, args, kwargs))

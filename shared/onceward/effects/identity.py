@@ -1,22 +1,27 @@
 """Which call this is, among the calls of its effect at its position that have equal arguments."""
 
+import re
 from typing import Any
 
 from onceward.effects.model import EffectRecord
 from onceward.effects.own_loops import call_site
 from onceward.effects.position import Position
 from onceward.effects.spec import EffectSpec
-from onceward.effects.traits import assigned_by, differences, traits_of
+from onceward.effects.traits import Traits, assigned_by, differences, traits_of
 
 _WIDEST_GAP = 32
+_ORDINAL = re.compile(r"^(subgraph|call) \d+")
 
 
 class CallIdentity:
-    def __init__(self, position: Position, spec: EffectSpec, fingerprint: bytes, receiver: Any) -> None:
+    def __init__(
+        self, position: Position, spec: EffectSpec, fingerprint: bytes, receiver: Any, injected: Traits
+    ) -> None:
         self._position, self._journal = position, position.task.journal
         self._kind = "effect", spec.name, fingerprint
         assigned = assigned_by(spec.function)
         self.traits = {name: mark for name, mark in traits_of(receiver).items() if name not in assigned}
+        self.traits |= injected
         with self._journal.lock:
             self._number = position.numbering.take(self._kind, self._choose_number())
         self.id = position.id_of(self._kind, self._number)
@@ -53,7 +58,23 @@ class CallIdentity:
     def is_own_retry(self) -> bool:
         """Whether the user's own retry loop seems to be making an applied call again."""
         sites = [self._position.sites.get(each.id) for each in self.earlier()]
-        return any(site and self._site.repeats(site) for site in sites)
+        return any(site and self._site.repeats(site) for site in sites) or self._is_in_retried_call()
+
+    def _is_in_retried_call(self) -> bool:
+        """The same, where the loop is around a subgraph or a `@task`, each call of which is a position."""
+        position = self._position
+        for other in self._journal.of_task(position.task.name) if position.parent else ():
+            equal = (other.name, other.fingerprint) == self._kind[1:] and other.state == "applied"
+            if not equal or len(other.path) != len(position.path) or differences(other.traits, self.traits):
+                continue
+            forks = [n for n, each in enumerate(other.path) if each != position.path[n]]
+            if forks and all(
+                _ORDINAL.sub("", other.path[n]) == _ORDINAL.sub("", position.path[n]) for n in forks
+            ):
+                caller = next((each for each in position.lineage() if len(each.path) <= forks[0]), None)
+                if caller and call_site(caller.runner, whole=True).is_retried:
+                    return True
+        return False
 
     def unlike(self, recorded: list[EffectRecord]) -> str:
         """In words, why this call is none of those."""

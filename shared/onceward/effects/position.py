@@ -177,6 +177,9 @@ class Position:
         """The `ToolKey`, if this is where a healing tool calls one of its sources."""
         self.requests = 0
         """How many HTTP requests made here may have changed something."""
+        self.turned_away: int | None = None
+        """The status of the latest of those, if it says to try again and none of them has succeeded."""
+        self.succeeded = False
         self.numbering = Numbering(task.journal.lock)
 
     def nth(self, *what: object) -> int:

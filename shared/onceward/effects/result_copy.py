@@ -71,6 +71,7 @@ def _copy(value: Any, depth: int, left: list[int]) -> Any:
                 "both": [key for key in items or () if getattr(value, key, data) is (items or {})[key]],
                 "names": [name for name in dir(value) if name[:2] != "__"],
                 "true": bool(value),
+                "open": items is None and hasattr(kind, "__getattr__"),  # it may have any other attribute too
             }
     return data
 
@@ -87,6 +88,20 @@ def _parts(value: Any) -> tuple[dict[str, Any] | None, dict[str, Any]]:
     return items, {name: each for name, each in held.items() if name[0] != "_" and not is_secret_name(name)}
 
 
+def _loaded_class(name: str) -> type | None:
+    module, _, path = name.partition(":")
+    found: Any = sys.modules.get(module)
+    for part in path.split("."):
+        found = getattr(found, "__dict__", {}).get(part)
+    if "<locals>" in path:  # no module holds it; of several with one name, the newest is the likeliest
+        kinds: list[type] = [object]
+        for kind in kinds:
+            below: list[type] = type.__subclasses__(kind)
+            kinds += [each for each in below if each.__bases__[0] is kind]
+            found = kind if f"{kind.__module__}:{kind.__qualname__}" == name else found
+    return found if isinstance(found, type) and module != "builtins" else None
+
+
 class ResultCopy:
     def __init__(self, data: dict[str, Any]) -> None:
         self.__data = data
@@ -94,11 +109,7 @@ class ResultCopy:
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that `isinstance` answers as it did. The class is looked for only among the loaded ones."""
-        module, _, name = self.__data[_COPY].partition(":")
-        found: Any = sys.modules.get(module)
-        for part in name.split("."):
-            found = getattr(found, "__dict__", {}).get(part)
-        return found if isinstance(found, type) and module != "builtins" else ResultCopy
+        return _loaded_class(self.__data[_COPY]) or ResultCopy
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_ResultCopy")):
@@ -108,7 +119,7 @@ class ResultCopy:
             return self[name]
         if name in data.get("attributes", ()):
             return restore_copy(data["attributes"][name])
-        if "names" not in data or name in data["names"]:
+        if data.get("open", True) or name in data["names"]:
             self.__refuse(f"its {name}")
         raise AttributeError(name)
 

@@ -44,9 +44,10 @@ class ToolEffect(EffectCall):
         send: Callable[[], Awaitable[Any]],
         call_id: str | None,
         tool: Any,
+        injected: dict[str, str] | None = None,
     ) -> None:
         key = spec.business_key(lambda key: key(**arguments))
-        super().__init__(spec, bridge, (), arguments, arguments, key, tool)
+        super().__init__(spec, bridge, (), arguments, arguments, key, tool, injected)
         self._send_tool, self._call_id = send, call_id
         self._returned = False
         self._in_tool_node = self.position.tool_call is not None and not self.position.effect

@@ -17,6 +17,7 @@ from langgraph.types import Command
 from onceward.effects.arguments import is_injected_value
 from onceward.effects.spec import EffectSpec
 from onceward.effects.tool_effect import NotDone, ToolEffect, as_text
+from onceward.effects.traits import injected_traits
 from onceward.util.bridge import AWAITED, INLINE, Bridge, finish
 
 _SPEC, _ORIGINAL = "__onceward_effect__", "__onceward_original__"
@@ -100,8 +101,20 @@ async def _invoke_whole(
 def guarded(tool: BaseTool, spec: EffectSpec, tool_input: Any, call_id: str | None) -> BaseTool:
     """A copy of the tool for one call with this input, which it makes as an effect."""
 
-    async def perform(bridge: Bridge, send: Callable[[], Awaitable[Any]]) -> Any:
-        value = await ToolEffect(spec, bridge, _arguments(tool, tool_input), send, call_id, tool).perform()
+    async def perform(bridge: Bridge, send: Callable[[], Awaitable[Any]], given: Mapping[str, Any]) -> Any:
+        arguments, work = (
+            _arguments(tool, tool_input),
+            getattr(tool, "func", None) or getattr(tool, "coroutine", None),
+        )
+        # Those that the tool's input did not hold are defaults, which may be drawn afresh, or its config.
+        held = tool_input if isinstance(tool_input, Mapping) else {}
+        rest = {
+            name: each
+            for name, each in given.items()
+            if name not in arguments and each is not call_id and (name in held or is_injected_value(each))
+        }
+        injected = injected_traits(work or tool._run, rest)
+        value = await ToolEffect(spec, bridge, arguments, send, call_id, tool, injected).perform()
         if tool.response_format == "content_and_artifact" and not isinstance(value, tuple):
             return value, None  # from a look-up or a person
         return value
@@ -111,11 +124,11 @@ def guarded(tool: BaseTool, spec: EffectSpec, tool_input: Any, call_id: str | No
         async def send() -> Any:
             return tool._run(*args, **kwargs)
 
-        return finish(perform(INLINE, send))
+        return finish(perform(INLINE, send, kwargs))
 
     @wraps(tool._arun)
     async def arun(*args: Any, **kwargs: Any) -> Any:
-        return await perform(AWAITED, partial(tool._arun, *args, **kwargs))
+        return await perform(AWAITED, partial(tool._arun, *args, **kwargs), kwargs)
 
     def word(error: ToolException) -> Any:
         handler = tool.handle_tool_error

@@ -37,12 +37,36 @@ _NUMBERS = (Number, date, time, timedelta, type(None))
 _SECRET_VALUE = re.compile(r"(sk|rk|whsec|xox[a-z]|gh[pos])[-_]|Bearer |SG\.|-----BEGIN")
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s@]*@|[?&][\w-]*(key|token|secret|sig)[\w-]*=[^&]*", re.IGNORECASE)
 _CLIENT = re.compile(r"(Client|Session|Connection|Pool|Engine|Transport|Mock)$")
+_OF_ONE_RUN = re.compile(r"(thread|run|call|request|checkpoint)_(id|ns)$|langgraph_|__pregel|_steps?$")
 _IDENTIFIER = re.compile(r"(^|_)(id|pk|no|number)$")
 
 
 def traits_of(receiver: Any) -> Traits:
     """`receiver` is a function, a bound method, a partial, a tool or a model."""
     return {name: digest(text)[:12] for name, text in _walk(receiver, "", 0, ())}
+
+
+def injected_traits(function: Any, injected: Mapping[str, Any]) -> Traits:
+    """What the function names in the state, config or context that it is given, such as a user id."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None or not injected:
+        return {}
+    read = _Items()
+    for name, value in injected.items():
+        if hasattr(value, "context") and hasattr(value, "store"):  # a runtime
+            parts = {part: getattr(value, part, None) for part in ("context", "state", "config")}
+            read |= {f"{name}.{part}": _named_in(each, code) for part, each in parts.items() if each}
+        elif not _OF_ONE_RUN.search(name):
+            read[name] = _named_in(value, code)
+    return {name: mark for name, mark in traits_of(read).items() if not _OF_ONE_RUN.search(name)}
+
+
+def _named_in(value: Any, code: CodeType) -> Any:
+    if isinstance(value, BaseModel) or dataclasses.is_dataclass(value):
+        return _Items(
+            (name, getattr(value, name)) for name in code.co_names if name in getattr(value, "__dict__", ())
+        )
+    return _as_read(value, code) if type(value) is dict or isinstance(value, _TEXT + _NUMBERS) else _Items()
 
 
 def unchanged(before: Traits, after: Traits) -> Traits:
@@ -74,6 +98,8 @@ def _walk(value: Any, name: str, depth: int, above: tuple[int, ...]) -> Iterator
 
 
 def _members(value: Any, *, is_receiver: bool) -> dict[str, Any]:
+    if isinstance(value, _Items):
+        return value
     if isinstance(value, partial):
         return {"": value.func, **{str(n): each for n, each in enumerate(value.args)}}
     if inspect.ismethod(value):
@@ -97,7 +123,39 @@ def _closure(function: Any) -> dict[str, Any]:
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # a cell that is not assigned yet
             held[name] = cell.cell_contents
-    return {name: member for name, member in held.items() if name not in _assigned(code)}
+    return {name: _as_read(each, code) for name, each in held.items() if name not in _assigned(code)}
+
+
+def _as_read(value: Any, code: CodeType) -> Any:
+    """Of a dict, such as the node's state, the items that this code names, without flags and counters."""
+    if type(value) is not dict:
+        return value
+    names, counts = _constants(code), _stores_items(code)
+
+    def items(mapping: dict[Any, Any], depth: int) -> _Items:
+        return _Items(
+            (key, items(item, depth + 1) if type(item) is dict and depth < _DEEPEST else item)
+            for key in sorted(names.intersection(mapping))
+            if not isinstance(item := mapping[key], bool | None)
+            and not (counts and isinstance(item, Number) and not _IDENTIFIER.search(key))
+        )
+
+    return items(value, 0)
+
+
+class _Items(dict[str, Any]):
+    pass
+
+
+@lru_cache(maxsize=1024)
+def _constants(code: CodeType) -> frozenset[str]:
+    inner = (_constants(each) for each in code.co_consts if isinstance(each, CodeType))
+    return frozenset(each for each in code.co_consts if isinstance(each, str)).union(*inner)
+
+
+@lru_cache(maxsize=1024)
+def _stores_items(code: CodeType) -> bool:
+    return any(step.opname == "STORE_SUBSCR" for step in dis.get_instructions(code))
 
 
 def _attributes(value: Any, *, is_receiver: bool) -> dict[str, Any]:

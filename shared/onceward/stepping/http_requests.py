@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from onceward.stepping.patches import PatchedCall
 
 _READS = {"GET", "HEAD", "OPTIONS"}
+_PASSING, _ELSEWHERE = {401, 403, 408, 425, 429, 499}, {307, 308}
 _asking_model: ContextVar[bool] = ContextVar("onceward_asking_model", default=False)
 
 
@@ -35,7 +36,7 @@ def sent(call: "PatchedCall") -> Iterator[None]:
     if position is None or _asking_model.get() or getattr(request, "method", "GET") in _READS:
         yield
         return
-    may_have_acted = True
+    may_have_acted, status = True, 0
     try:
         yield
         status = getattr(call.result, "status_code", 200)
@@ -44,7 +45,10 @@ def sent(call: "PatchedCall") -> Iterator[None]:
         may_have_acted = send_status(error) is not SendStatus.NOT_SENT
         raise
     finally:
-        for each in position.lineage() if may_have_acted else ():
-            each.requests += 1
+        for each in position.lineage():
+            each.requests += may_have_acted
+            each.succeeded |= 0 < status < 400 and status not in _ELSEWHERE
+            passing = status >= 500 or status in _PASSING | _ELSEWHERE
+            each.turned_away = status if passing and not each.succeeded else None
             if each.effect or each.tool_call:  # which answers for its own requests
                 break
