@@ -13,7 +13,6 @@ from onceward.storage.envelope import pack
 from onceward.storage.ports import KeyRange, Row, Store, new_version
 
 TAKEN = "taken-"
-_BRANCHES_KEPT = 100
 
 
 class Branch(Struct, array_like=True, frozen=True):
@@ -30,7 +29,7 @@ class Branch(Struct, array_like=True, frozen=True):
 def with_branch(branches: Sequence[Branch], new: Branch) -> list[Branch]:
     """A new branch reaches to the thread's latest run, so it covers those that begin after it does."""
     earlier = [each for each in branches if (each.run, each.step) < (new.run, new.step)]
-    return [*earlier, new][-_BRANCHES_KEPT:]
+    return [*earlier, new]
 
 
 def taken_row(part: str, record: EffectRecord) -> Row:
