@@ -172,7 +172,7 @@ class Copier:
                 passed.pop(secret, None)  # the latest count most, if there are too many
                 passed[secret] = None
             for effect in effects:
-                if effect.claim:
+                if effect.key_version:
                     raise StillNeeded
                 self._line("effect", **of_run, **columns.effect_columns(effect, secrets()))
         self._line(

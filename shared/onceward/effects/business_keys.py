@@ -95,7 +95,10 @@ class KeyClaim:
         owned = KeyRecord("owned", generation, record.fingerprint, journal.part, record.id, now)
         claim = write_key(record.business, replace(owned, traits=record.traits), own.version if own else 0)
         sent_as = digest(record.business, generation, record.fingerprint)
-        return replace(record, key=sent_as, generation=generation, claim=claim.row.version), [claim, *along]
+        return replace(record, key=sent_as, generation=generation, key_version=claim.row.version), [
+            claim,
+            *along,
+        ]
 
     def _taken(self, part: str) -> KeyRecord | None:
         key = read_key(self._store, part)[0]

@@ -111,9 +111,9 @@ class EffectCall:
         try:
             if record and record.in_doubt:
                 record = await self._settle(record)
-            elif record and not record.released:
+            elif record and not record.resendable:
                 telemetry.count("onceward_duplicates_suppressed_total", node=self.task.node)
-            if record is None or record.in_doubt or (record.state == "not_applied" and record.released):
+            if record is None or record.in_doubt or (record.state == "not_applied" and record.resendable):
                 return await self._send(record)
         except LeaseLost as lost:
             self.position.stop(lost, block=True)
@@ -125,7 +125,7 @@ class EffectCall:
         """This call's record, if it has one, which is then no longer ahead of the replay."""
         with self.journal.lock:
             record = self.journal.records.get(self.id)
-            if record is None or record.released:
+            if record is None or record.resendable:
                 kept = [r for r in self.task.records_ahead() if r.kept and r.name == self.spec.name]
                 record = min(kept, key=lambda r: (r.path != self.position.path, r.order), default=record)
             self.task.ahead.discard(record.id if record else self.id)
@@ -183,7 +183,7 @@ class EffectCall:
         # Judged by the time before the look-up: the request could land while that is under way.
         if now < (settled := record.doubted_at + self.spec.settle_after):
             self.position.stop(Postponed(settled, f"waiting to look up {self.label} again"), block=True)
-        return self.journal.update(replace(record, state="not_applied", retryable=True, released=True))
+        return self.journal.update(replace(record, state="not_applied", retryable=True, resendable=True))
 
     async def _send(self, old: EffectRecord | None) -> Any:
         if old is None or not old.in_doubt:
@@ -290,7 +290,7 @@ class EffectCall:
                 if not (old and old.in_doubt) and (taken := take_abandoned(draft, self.position)):
                     return taken
                 claim: list[Mutation] = []
-                if self._key and draft.business and not draft.claim:
+                if self._key and draft.business and not draft.key_version:
                     draft, claim = KeyClaim(self.spec, self._key, self.position, self._tool_key).take(draft)
                 if draft.state != "applied":
                     self.journal.intend(draft, claim)
@@ -309,7 +309,7 @@ class EffectCall:
             if record:
                 self.journal.land(replace(old, sends=record.sends))
         elif record:
-            self.journal.land(replace(record, state="not_applied", retryable=True, released=True))
+            self.journal.land(replace(record, state="not_applied", retryable=True, resendable=True))
 
     def _draft(self, old: EffectRecord | None) -> EffectRecord:
         now = self.clock.now()

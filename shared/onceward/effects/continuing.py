@@ -20,7 +20,7 @@ def continue_step(journal: Journal, cancelled: Journal) -> None:
     # The key of a call that was undone is spent: its receiver would repeat its answer and do nothing.
     if ORIGIN in journal.memos or not cancelled.used or any(each.state == "undone" for each in records):
         return
-    if doubt := next((each for each in records if each.in_doubt or each.claim), None):
+    if doubt := next((each for each in records if each.in_doubt or each.key_version), None):
         reason = f"{doubt.name.rpartition('.')[2]} of the cancelled run that it continues is in doubt"
         raise postponed(journal.backend.clock.now(), doubt.first_sent_at, reason)
     memos = [each for each in cancelled.memos.items() if not each[0].startswith((TAKEN, ORIGIN))]

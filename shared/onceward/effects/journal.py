@@ -60,7 +60,8 @@ class Journal:
             row.key.rpartition("/")[2][1:]: unpack(row.value, bytes) for row in rows if kind_of(row) == MEMO
         }
         self.abandoned = AbandonedEffects(backend.store, part, ())
-        self.released: set[str] = set()
+        self.resendable: set[str] = set()
+        """The ids of the refused calls that may be sent again."""
         """The ids of the calls that were not applied and may be sent again."""
         self.in_flight = 0
         self.stopping = False
@@ -94,7 +95,7 @@ class Journal:
         """Pass late outcomes on to their business keys. Other batches' workers see to their own tasks."""
         with self.lock:
             for record in self.of_task(task):
-                if record.claim and not record.in_doubt:
+                if record.key_version and not record.in_doubt:
                     self.update(record)
                 if record.copy_of:  # this task will meet it, so the original can stand for no later call
                     original = replace(record, run=record.copy_of[0], step=record.copy_of[1])
@@ -114,14 +115,14 @@ class Journal:
         with self.lock:
             return [record for record in self.records.values() if record.in_doubt]
 
-    def intend(self, record: EffectRecord, claim: Sequence[Mutation]) -> None:
+    def intend(self, record: EffectRecord, business_key: Sequence[Mutation]) -> None:
         """Store the intent to send. The caller must follow a return with `land`."""
         with self.lock:
             if self.stopping or self._ended:
                 raise LeaseLost
             self.in_flight += 1
         try:
-            self.store(record, claim)
+            self.store(record, business_key)
         except BaseException:
             with self.lock:
                 self.in_flight -= 1
@@ -192,6 +193,6 @@ class Journal:
 
     def _index(self, record: EffectRecord) -> None:
         self.records[record.id] = record
-        (self.released.add if record.released else self.released.discard)(record.id)
+        (self.resendable.add if record.resendable else self.resendable.discard)(record.id)
         for depth in range(len(record.path)):
             self._within.setdefault(record.path[: depth + 1], {})[record.id] = record

@@ -12,7 +12,7 @@ unknown       sending       It is sent again, which only a key that its receiver
 in doubt      applied       A look-up found it, its sender stored the result late, or a person said so.
 in doubt      not_applied   A look-up found nothing after `settle_after`, its sender stored a refusal
                             late, or a person said so.
-not_applied   sending       It is sent again, once it is `released`: no later work relied on the refusal.
+not_applied   sending       It is sent again, once it is `resendable`: no later work relied on the refusal.
 not_applied   applied       Its sender stored the result late, or a person took their verdict back.
 applied       undone        A roll-back ran its undo.
 any           applied, or   A person overruled the record.
@@ -23,7 +23,7 @@ from collections.abc import Iterable
 from hashlib import sha256
 from typing import Literal
 
-from msgspec import Struct
+from msgspec import Struct, field
 from msgspec.structs import replace
 
 from onceward.storage.envelope import pack, unpack
@@ -35,7 +35,7 @@ EffectState = Literal["sending", "unknown", "applied", "not_applied", "undone"]
 
 EFFECT, LATE, MEMO = "e", "l", "m"
 KEY = "key"
-_OUTCOME = ("state", "result", "reason", "retryable", "released", "traits")
+_OUTCOME = ("state", "result", "reason", "retryable", "resendable", "traits")
 
 
 def digest(*parts: object) -> str:
@@ -72,7 +72,7 @@ class EffectRecord(Struct, frozen=True, omit_defaults=True):
     result: bytes = b""
     reason: str = ""
     retryable: bool = False
-    released: bool = False
+    resendable: bool = field(default=False, name="released")
     """Not applied, and nothing relied on that, so it may be sent again."""
     closed: bool = False
     """The code that called it has finished for good, so no replay will meet it."""
@@ -84,7 +84,7 @@ class EffectRecord(Struct, frozen=True, omit_defaults=True):
     business: str = ""
     """The part that holds its business key."""
     generation: int = 0
-    claim: int = 0
+    key_version: int = field(default=0, name="claim")
     """The version of the business key's row, while this call owns it."""
     fingerprint: bytes = b""
     tool: bool = False
@@ -136,7 +136,7 @@ def read_key(store: Store, business: str) -> tuple[KeyRecord | None, int]:
 
 def conclude(part: str, record: EffectRecord) -> tuple[EffectRecord, list[Mutation]]:
     """Once a call's outcome is known, its business key passes the outcome on to other runs."""
-    if record.in_doubt or not record.claim:
+    if record.in_doubt or not record.key_version:
         return record, []
     applied = record.state == "applied"
     # A receiver repeats its answer for a key, so a decline or an undo needs a new one.
@@ -151,7 +151,7 @@ def conclude(part: str, record: EffectRecord) -> tuple[EffectRecord, list[Mutati
         record.result if applied else b"",
         record.traits if applied else {},
     )
-    return replace(record, claim=0), [write_key(record.business, key, record.claim)]
+    return replace(record, key_version=0), [write_key(record.business, key, record.key_version)]
 
 
 def writes(part: str, record: EffectRecord) -> list[Mutation]:
@@ -173,7 +173,7 @@ def effects_in(rows: Iterable[Row]) -> list[EffectRecord]:
         if kind_of(row) == EFFECT:
             found[new.id] = new
         elif (old := found.get(new.id)) and _overrules(new, old):
-            found[new.id] = replace(old, **{field: getattr(new, field) for field in _OUTCOME})
+            found[new.id] = replace(old, **{name: getattr(new, name) for name in _OUTCOME})
     return sorted(found.values(), key=lambda record: (record.run, record.step, record.order))
 
 

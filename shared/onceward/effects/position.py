@@ -105,9 +105,9 @@ class RootTask:
         with self.journal.lock:
             while self.replies:
                 self.journal.remember(*self.replies.popitem())
-            for caught in self.journal.released - self.ahead - {effect, *self.calls}:
+            for caught in self.journal.resendable - self.ahead - {effect, *self.calls}:
                 if (record := self.journal.records[caught]).path[0] == self.name:
-                    self.journal.update(replace(record, released=False))
+                    self.journal.update(replace(record, resendable=False))
 
     def records_ahead(self) -> list[EffectRecord]:
         with self.journal.lock:
@@ -123,12 +123,12 @@ class RootTask:
         blamed = {getattr(link, "effect_id", None) for link in causes(error)}
         relied_on = max((record.order for record in records if record.state != "not_applied"), default=-1)
         for record in records:
-            if record.state != "not_applied" or record.released:
+            if record.state != "not_applied" or record.resendable:
                 continue
             last = record.order > relied_on
             uncaught = record.id in blamed and (last or getattr(error, "effect_id", None) == record.id)
             if (uncaught and (final or record.retryable)) or (final and last and record.retryable):
-                self.journal.update(replace(record, released=True))
+                self.journal.update(replace(record, resendable=True))
 
 
 here: ContextVar["Position | None"] = ContextVar("onceward_position", default=None)

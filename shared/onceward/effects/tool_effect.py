@@ -98,7 +98,7 @@ class ToolEffect(EffectCall):
         # The graph's own retry runs a failed tool again, as under `invoke`. And nothing can have relied
         # on a refusal in a ToolNode unless its tool call finished, in which case it is not replayed.
         again = record.id in self.task.failed_tools or (record.retryable and self._in_tool_node)
-        return replace(record, released=True) if again else record
+        return replace(record, resendable=True) if again else record
 
     def _replay(self, record: EffectRecord) -> Any:
         try:
@@ -111,7 +111,7 @@ class ToolEffect(EffectCall):
         if self._returned and not isinstance(error, NotApplied):  # with a response that says nothing
             self._doubt(record, error)
         if self.spec.inferred and self._stopped_itself(error):
-            await self._land(replace(record, state="not_applied", retryable=True, released=True))
+            await self._land(replace(record, state="not_applied", retryable=True, resendable=True))
             raise error
         if isinstance(error, NotApplied):
             retryable, refused = error.retryable, True

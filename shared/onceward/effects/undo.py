@@ -51,12 +51,12 @@ async def undo(record: EffectRecord, journal: Journal, bridge: Bridge) -> Effect
 
 def _own_key(record: EffectRecord, journal: Journal) -> EffectRecord:
     """No other run may take a result that is being undone."""
-    if not record.business or record.claim:
+    if not record.business or record.key_version:
         return record
     key, version = read_key(journal.backend.store, record.business)
     if key is None or key.effect != record.id:
         return record
     claim = write_key(record.business, replace(key, state="owned"), version)
-    record = replace(record, claim=claim.row.version)
+    record = replace(record, key_version=claim.row.version)
     journal.fence.write([Put(record.row(journal.part)), claim])
     return record

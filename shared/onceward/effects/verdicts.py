@@ -14,9 +14,11 @@ def overrule(store: Store, part: str, record: EffectRecord, result: bytes | None
     A commit that loses a race for the business key raises `Conflict`: read the record again and repeat.
     """
     if result is None:
-        settled = replace(record, state="not_applied", result=b"", retryable=True, released=True, kept=False)
+        settled = replace(
+            record, state="not_applied", result=b"", retryable=True, resendable=True, kept=False
+        )
     else:
-        settled = replace(record, state="applied", result=result, released=False)
+        settled = replace(record, state="applied", result=result, resendable=False)
     if record.in_doubt:  # its sender may still report, and knows better than a guess
         return writes(part, settled)
     if record.state != "not_applied":
@@ -31,7 +33,7 @@ def overrule(store: Store, part: str, record: EffectRecord, result: bytes | None
 
 def _with_its_key(store: Store, record: EffectRecord) -> EffectRecord:
     """The record as the owner of its business key again, if the verdict is that key's concern."""
-    if not record.business or record.claim:
+    if not record.business or record.key_version:
         return record
     key, version = read_key(store, record.business)
     if key is None:
@@ -45,7 +47,7 @@ def _with_its_key(store: Store, record: EffectRecord) -> EffectRecord:
             )
         return record
     if key.effect == record.id or (applied and key.state == "free"):
-        return replace(record, claim=version, generation=key.generation)
+        return replace(record, key_version=version, generation=key.generation)
     if applied and key.state == "owned":
         raise Refused(
             f"effect {key.effect} of thread {thread_of(key.thread)!r} has taken the business key since, "

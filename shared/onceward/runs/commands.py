@@ -140,7 +140,7 @@ def cancel(change: Change, number: int) -> None:
     status.close_dead_letter(change, run, "cancelled")
     status.note(change, "cancelled")
     for record in effects:
-        if record.claim and not record.in_doubt:
+        if record.key_version and not record.in_doubt:
             change.mutations += writes(change.part, record)  # a late outcome frees its business key
     if doubts := [record for record in effects if record.in_doubt]:
         run.status = "cancelled"
@@ -172,7 +172,7 @@ def roll_back(change: Change, number: int) -> None:
     if doubts := [record.id for record in effects if record.in_doubt]:
         raise refusal(change, "roll back", f"first settle effect {', '.join(doubts)}")
     for record in effects:
-        if record.claim:
+        if record.key_version:
             change.mutations += writes(change.part, record)
     status.close_dead_letter(change, run, "rolled_back")
     status.note(change, "rolled_back")

@@ -73,5 +73,5 @@ def _pass_on(change: Change, record: EffectRecord) -> None:
         return
     # A person who guessed that the call did not happen has freed the key, and the sender knows better.
     wrongly_freed = record.state == "applied" and (key.state, key.effect) == ("free", record.id)
-    if version == record.claim or wrongly_freed:
-        change.mutations += writes(change.part, replace(record, claim=version))
+    if version == record.key_version or wrongly_freed:
+        change.mutations += writes(change.part, replace(record, key_version=version))

@@ -81,7 +81,7 @@ def _result(record: EffectRecord, result: Any) -> bytes:
 
 def _is_a_guess(run: RunRecord, record: EffectRecord) -> bool:
     """Until it is sent again, "it did not happen" can be taken back, unless that freed a business key."""
-    return record.released and not record.business and not run.finished
+    return record.resendable and not record.business and not run.finished
 
 
 def _require_meant(
@@ -113,7 +113,7 @@ def _pick(
     else:
         latest = [record for record in effects if record.step == run.steps]
         matches = [record for record in latest if record.in_doubt]
-        matches = matches or [record for record in latest if record.claim]  # its outcome came late
+        matches = matches or [record for record in latest if record.key_version]  # its outcome came late
     if not matches:
         raise NotFound(
             f"thread {change.thread.id!r} has no effect {f'{effect_id!r} ' if effect_id else ''}to settle"
