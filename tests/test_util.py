@@ -80,8 +80,8 @@ def test_a_number_is_always_among_the_readings_of_how_it_was_written(number, pla
         ("date", "06/07/2026", None),
         ("date", "25/06/26", None),
         ("date", "46198", None),
-        ("date", "20260625", None),
-        ("datetime", "1782345600", None),
+        ("date", "20260625", "2026-06-25"),
+        ("datetime", "1782345600", "2026-06-25 00:00:00+00:00"),
         ("datetime", "25 June 2026", None),
     ],
 )

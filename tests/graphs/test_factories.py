@@ -344,6 +344,7 @@ def test_a_real_mcp_session_and_a_class_made_inside_the_factory(project, caplog)
     for _ in range(2):
         app.submit("g", {}, thread_id="t")
         app.work(until_idle=True)
+    assert app.get("t").error is None
     assert not [record for record in caplog.records if record.name == "onceward"]
     script = "import onceward; print(onceward.App().get('t').values['receipt'].counts)"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "['1', '2', '1', '2']\n"

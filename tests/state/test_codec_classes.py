@@ -1,5 +1,6 @@
 """Finding a class again: in another process, after a deploy, and among namesakes."""
 
+import asyncio
 import dataclasses
 import enum
 import os
@@ -7,6 +8,8 @@ import subprocess
 import sys
 import textwrap
 import types
+from contextlib import closing
+from dataclasses import dataclass
 from typing import TypedDict
 
 import pydantic
@@ -167,3 +170,23 @@ def test_an_alias_keeps_a_renamed_class_loadable(deploy):
     later = deploy("class Purchase(pydantic.BaseModel): cents: int\nOrder = Purchase")
     with reading_for(later.graph):
         assert decode(data, name="order") == later.Purchase(cents=5)
+
+
+def test_a_graph_does_not_reach_another_through_the_event_loop():
+    def build(loop):
+        @dataclass
+        class Receipt:
+            cents: int
+
+        def graph():
+            return Receipt, loop
+
+        loop.call_later(3600, graph)
+        return graph
+
+    with closing(asyncio.new_event_loop()) as loop:
+        graphs = [build(loop), build(loop)]
+        data = encode(graphs[0]()[0](5), name="receipt")
+        for graph in graphs:
+            with reading_for(graph):
+                assert type(decode(data, name="receipt")) is graph()[0]

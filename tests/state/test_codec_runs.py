@@ -126,7 +126,7 @@ def test_a_refused_value_stops_the_run_until_an_update_replaces_it(waiting):
     waiting.app().update_state("t", {"value": order(amount=1250), "values": Overwrite([order(amount=7)])})
     waiting.app().retry("t")
     waiting.drain()
-    run = answered(waiting)
+    run = waiting.app().get("t")  # a correction keeps the answer that was given
     assert (run.status, run.values["seen"]) == ("done", [1250, 7])
 
 

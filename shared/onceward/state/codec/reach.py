@@ -4,14 +4,30 @@ import dis
 import gc
 import importlib.util
 import sys
+from asyncio import AbstractEventLoop, Future
 from collections.abc import Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType, ModuleType
+from contextvars import Context
+from logging import Logger
+from threading import Thread
+from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 _FRAMEWORKS = {"langchain", "langchain_core", "langgraph", "langsmith", "onceward", "pydantic"}
 _MOST = 200_000  # objects visited, nearest first: a graph may hold a large index or model
 _ATOMS = {str, bytes, int, float}
+# An open session leads to these, and they to everything else that the process runs, other graphs included.
+_NOT_THE_GRAPHS = (
+    ModuleType,
+    AbstractEventLoop,
+    Future,
+    Context,
+    Logger,
+    Thread,
+    CoroutineType,
+    AsyncGeneratorType,
+    FrameType,
+)
 
 
 class Reach(NamedTuple):
@@ -41,7 +57,7 @@ def _walk(queue: list[Any], seen: dict[int, Any], classes: list[type], imports: 
     kinds: dict[int, type] = {}
     for item in queue:
         kind = type(item)
-        if id(item) in seen or kind in _ATOMS or issubclass(kind, ModuleType):
+        if id(item) in seen or kind in _ATOMS or issubclass(kind, _NOT_THE_GRAPHS):
             continue
         seen[id(item)] = item
         if issubclass(kind, type):
