@@ -53,3 +53,9 @@ def test_without_a_safeguard_something_is_done_twice(monkeypatch, safeguard):
                 assert f"--seed {seed}" in str(violation)
                 return
     pytest.fail("the simulator did not notice")
+
+
+@pytest.mark.parametrize("seed", [4386, 4888])
+def test_seeds_that_once_showed_a_fault(seed):
+    """A kept effect was given to the call beside it, and a bad inner approval was not asked again."""
+    assert World(seed).play()["runs"]

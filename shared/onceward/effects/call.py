@@ -106,6 +106,7 @@ class EffectCall:
             return await self._perform()
 
     async def _perform(self) -> Any:
+        await self._let_kept_be_met()
         record = self._meet()
         self.position.check()
         try:
@@ -121,12 +122,27 @@ class EffectCall:
             self.position.block(error)
         return self._replay(record)
 
+    def _kept(self) -> list[EffectRecord]:
+        """The recorded calls that a person has said stand for a changed call of this effect."""
+        return [each for each in self.task.records_ahead() if each.kept and each.name == self.spec.name]
+
+    async def _let_kept_be_met(self) -> None:
+        """One that was made at another position belongs to the call there, if that is still to come."""
+        began = self.clock.now()
+        while self.id not in self.journal.records and (kept := self._kept()):
+            patience = _MEET_SECONDS + 2 * max(each.reached_after for each in kept)
+            if any(each.path == self.position.path for each in kept) or self.clock.now() - began > patience:
+                return
+            await self.bridge.sleep(self.clock, 0.02)
+            self.position.check()
+
     def _meet(self) -> EffectRecord | None:
         """This call's record, if it has one, which is then no longer ahead of the replay."""
         with self.journal.lock:
             record = self.journal.records.get(self.id)
             if record is None or record.resendable:
-                kept = [r for r in self.task.records_ahead() if r.kept and r.name == self.spec.name]
+                # A call with a record of its own is not the one that has moved here from elsewhere.
+                kept = [r for r in self._kept() if record is None or r.path == self.position.path]
                 record = min(kept, key=lambda r: (r.path != self.position.path, r.order), default=record)
             self.task.ahead.discard(record.id if record else self.id)
             for attempt in under_way.get():

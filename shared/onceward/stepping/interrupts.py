@@ -91,8 +91,11 @@ class StepInterrupts:
         """The answers that can still be changed in the code that raised this, and the one to blame."""
         chain = list(causes(error))
         raisers = [position for position, it in self._raised.items() if any(it is link for link in chain)]
-        found = [question for position in raisers for question in self.revisable(position)]
-        return found, found[0] if len(found) == 1 and isinstance(error, _BAD_VALUE) else None
+        by_position = [found for position in raisers if (found := self.revisable(position))]
+        # An error leaves the innermost position first, and an answer read there is the nearest cause.
+        nearest = by_position[0] if by_position else []
+        blamed = nearest[0] if len(nearest) == 1 and isinstance(error, _BAD_VALUE) else None
+        return [question for found in by_position for question in found], blamed
 
     def was_answered(self, position: Position) -> bool:
         return position in self._read
