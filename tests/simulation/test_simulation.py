@@ -55,7 +55,7 @@ def test_without_a_safeguard_something_is_done_twice(monkeypatch, safeguard):
     pytest.fail("the simulator did not notice")
 
 
-@pytest.mark.parametrize("seed", [4386, 4888])
+@pytest.mark.parametrize("seed", [4386, 4888, 9423])
 def test_seeds_that_once_showed_a_fault(seed):
-    """A kept effect was given to the call beside it, and a bad inner approval was not asked again."""
+    """A kept effect went to its neighbour; a bad inner approval stuck; a slow branch looked diverged."""
     assert World(seed).play()["runs"]

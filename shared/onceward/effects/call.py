@@ -275,10 +275,13 @@ class EffectCall:
         """Recorded calls that run beside this one may still be on their way; any others have changed."""
         began = self.clock.now()
         while unmet := [record for record in self.task.unmet() if not self._is_inside(record, effect)]:
-            if self.clock.now() - began > _MEET_SECONDS + 2 * max(record.reached_after for record in unmet):
-                self.position.block(
-                    diverged(unmet, f"it now calls {self.label} {self.identity.unlike(unmet)}")
-                )
+            # A task that is still running will meet its own calls, or report them as it ends.
+            beside = [path for path in list(self.task.running) if not under(self.position.path, path)]
+            late = [record for record in unmet if not any(under(record.path, path) for path in beside)]
+            if not late:
+                began = self.clock.now()
+            elif self.clock.now() - began > _MEET_SECONDS + 2 * max(each.reached_after for each in late):
+                self.position.block(diverged(late, f"it now calls {self.label} {self.identity.unlike(late)}"))
             await self.bridge.sleep(self.clock, 0.02)
             self.position.check()
 

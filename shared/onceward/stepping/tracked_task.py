@@ -233,6 +233,8 @@ class TrackedTask:
         """Around all the attempts."""
         step, task, end = self._step, self._task, threading.Event()
         self._graph.started(task)
+        if self._parent:
+            self._root.running.add(self._path)
         if self._parent and not is_call(task):
             step.running[self._path] = end
         try:
@@ -244,6 +246,7 @@ class TrackedTask:
         finally:
             step.positions.pop(task.id, None)
             step.running.pop(self._path, None)
+            self._root.running.discard(self._path)
             end.set()
         if not self._parent:
             step.ended[self._root.name] = None
