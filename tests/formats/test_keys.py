@@ -3,6 +3,7 @@
 Receivers and people hold these across an upgrade: a key that moves is a second charge.
 """
 
+import threading
 import uuid
 
 import pytest
@@ -133,9 +134,12 @@ def graphs():
     def within(name, graph):
         return Tally().line("before", (name, graph)).compile()
 
+    both = threading.Barrier(2)  # once a call asks, LangGraph drops those that have not started
+
     @tool
     def buy(what: str):
         """Pay."""
+        both.wait(30)
         return pay((charge, what))
 
     @tool

@@ -12,6 +12,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TypedDict
 
+import httpx
 import pydantic
 import pytest
 from langgraph.graph import StateGraph
@@ -172,15 +173,18 @@ def test_an_alias_keeps_a_renamed_class_loadable(deploy):
         assert decode(data, name="order") == later.Purchase(cents=5)
 
 
-def test_a_graph_does_not_reach_another_through_the_event_loop():
+def test_a_graph_does_not_reach_another_through_the_event_loop_or_a_client():
+    client = httpx.Response(200)
+
     def build(loop):
         @dataclass
         class Receipt:
             cents: int
 
         def graph():
-            return Receipt, loop
+            return Receipt, loop, client
 
+        client.extensions[id(graph)] = graph
         loop.call_later(3600, graph)
         return graph
 

@@ -8,7 +8,9 @@ from asyncio import AbstractEventLoop, Future
 from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import Context
+from functools import cache
 from logging import Logger
+from pathlib import Path
 from threading import Thread
 from types import AsyncGeneratorType, CodeType, CoroutineType, FrameType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -46,18 +48,31 @@ def is_library(module: Any) -> bool:
 def reach_of(graph: Any) -> Reach:
     reach = Reach([], [], set())
     seen: dict[int, Any] = {}
-    of_instances = _walk([graph], seen, reach.named, reach.imports)
+    of_instances = _walk([graph], seen, reach.named, reach.imports, own_code=True)
     while of_instances:
         of_instances = _walk(of_instances, seen, reach.held, reach.imports)
     return reach
 
 
-def _walk(queue: list[Any], seen: dict[int, Any], classes: list[type], imports: set[str]) -> list[type]:
-    """Returns the classes of the instances that it met, without entering them."""
+@cache
+def _is_installed(module: str) -> bool:
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__") or ""
+    return not is_library(module) and not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
+
+
+def _walk(
+    queue: list[Any], seen: dict[int, Any], classes: list[type], imports: set[str], *, own_code: bool = False
+) -> list[Any]:
+    """Returns what it met without entering: the classes of instances and, with `own_code`, the objects
+    of other packages. A client or a session can lead anywhere, so what lies behind one is not named."""
     kinds: dict[int, type] = {}
+    clients = []
     for item in queue:
         kind = type(item)
         if id(item) in seen or kind in _ATOMS or issubclass(kind, _NOT_THE_GRAPHS):
+            continue
+        if own_code and not issubclass(kind, type) and _is_installed(str(kind.__module__)):
+            clients.append(item)
             continue
         seen[id(item)] = item
         if issubclass(kind, type):
@@ -74,7 +89,7 @@ def _walk(queue: list[Any], seen: dict[int, Any], classes: list[type], imports: 
             near = [other for other in gc.get_referents(item) if other is not kind]
         if len(seen) < _MOST:
             queue += near
-    return [kind for key, kind in kinds.items() if key not in seen]
+    return [kind for key, kind in kinds.items() if key not in seen] + clients
 
 
 def _mentions(code: CodeType, scope: dict[str, Any], imports: set[str]) -> Iterator[Any]:
