@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from onceward.state.frames import FRAMES, frame_key
+from onceward.state.frames import frame_key
 from onceward.storage.envelope import pack
 from onceward.storage.keys import escape, unescape
-from onceward.storage.layout import SAVER_PARTS
+from onceward.storage.layout import FRAMES, SAVER_PARTS
 from onceward.storage.ports import KeyRange, Row
 
 MARK = "t"

@@ -13,7 +13,7 @@ from msgspec import Struct
 from onceward.errors import OncewardError
 from onceward.state.diff import Edit, diff, patch
 from onceward.storage.envelope import pack, unpack
-from onceward.storage.layout import FRAMES as FRAMES
+from onceward.storage.layout import FRAMES
 from onceward.storage.ports import KeyRange, Row
 
 Snapshot = Mapping[str, bytes]
